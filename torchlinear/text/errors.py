@@ -1,0 +1,50 @@
+"""Errors and notices about a user's data. An error carries its place as fields, so no code has to read a message."""
+
+from typing import NamedTuple
+
+
+class Origin(NamedTuple):
+    """A file, and a line of it counted from 1. Line 0 stands for the file as a whole."""
+
+    file: str
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}" if self.line else self.file
+
+
+class InputError(ValueError):
+    """Data that cannot be used. Code that knows more about the place fills in fields while the error passes through.
+
+    Attributes:
+        cause: what is wrong and what to do about it, without the place.
+        example: the number of the sentence or example, from 0.
+        token: the number of the token in its sentence, from 0.
+        origin: the file and line, if the data came from a file.
+        noun: what the message calls an example: "sentence", "example" or "document".
+        data: which data it is in, such as "the dev data", where a call takes several.
+    """
+
+    def __init__(
+        self,
+        cause: str,
+        *,
+        example: int | None = None,
+        token: int | None = None,
+        origin: Origin | None = None,
+        noun: str = "sentence",
+    ) -> None:
+        super().__init__(cause)
+        self.cause, self.example, self.token, self.origin, self.noun = cause, example, token, origin, noun
+        self.data: str | None = None
+
+    def __str__(self) -> str:
+        if self.origin is not None:
+            return f"{self.origin}: {self.cause}"
+        numbered = ((self.noun, self.example), ("token", self.token))
+        place = ", ".join(f"{name} {number}" for name, number in numbered if number is not None)
+        return ": ".join(part for part in (self.data and f"in {self.data}", place, self.cause) if part)
+
+
+class InputTypeError(InputError, TypeError):
+    """Data of the wrong type."""
