@@ -19,6 +19,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+from torchlinear.text.errors import InputError
 from torchlinear.text.readers import Schema, read
 from torchlinear.text.readers.formats import FORMATS
 
@@ -170,7 +171,7 @@ def run_case(name, seed, path):
         try:
             TARGETS[name](path, random.Random(seed))
         except ValueError as error:
-            if type(error) is not ValueError or (name == "corpus" and path.name not in str(error)):
+            if type(error) not in (ValueError, InputError) or (name == "corpus" and path.name not in str(error)):
                 raise
             return False
     return True

@@ -10,10 +10,11 @@ import typer
 from torchlinear.cli import options, sources, terminal
 from torchlinear.cli.options import READING, option
 from torchlinear.cli.terminal import percent
+from torchlinear.text.errors import quote
 from torchlinear.text.readers import Corpus, read
 from torchlinear.text.readers.corpus import LABEL_NAMES, Request, fold_name
 from torchlinear.text.readers.formats import guess_format
-from torchlinear.text.readers.lines import TextFile, quote
+from torchlinear.text.readers.lines import TextFile
 
 if TYPE_CHECKING:
     from torchlinear.text.metrics import Report, Scores

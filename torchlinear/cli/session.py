@@ -19,8 +19,8 @@ from torchlinear.cli.building import ModelChoice
 from torchlinear.cli.terminal import percent
 from torchlinear.pipeline import selection
 from torchlinear.pipeline.loading import load
+from torchlinear.text.errors import quote
 from torchlinear.text.readers import Corpus
-from torchlinear.text.readers.lines import quote
 from torchlinear.training.distributed import Ranks
 from torchlinear.training.files import check_writable
 from torchlinear.training.run_folder import CHECKPOINT

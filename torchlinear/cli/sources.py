@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from torchlinear.text.datasets import loading
 from torchlinear.text.datasets.catalogue import CORPORA
+from torchlinear.text.errors import quote
+from torchlinear.text.examples import Example
 from torchlinear.text.readers import Corpus, Schema, read
-from torchlinear.text.readers.corpus import Record, cell_text
-from torchlinear.text.readers.lines import Source, TextFile, quote
+from torchlinear.text.readers.corpus import cell_text
+from torchlinear.text.readers.lines import Source, TextFile
 
 if TYPE_CHECKING:
     from torchlinear.pipeline.predictor import Predictor
@@ -36,11 +38,11 @@ class _NamedCorpus(Corpus):
             self.schema = Schema("label-first" if words else "csv")
         self._dataset = dataset
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         pairs = zip(self._dataset.inputs, self._dataset.labels)
-        return (Record(value, label, number) for number, (value, label) in enumerate(pairs, 1))
+        return (Example(value, label, number, file=self.file.name) for number, (value, label) in enumerate(pairs, 1))
 
-    def annotate(self, record: Record, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         values, gold = (record.input, record.label) if self.sequences else ([record.input], [record.label])
         rows = zip((value if isinstance(value, str) else "_" for value in values), gold, *columns)
         return "".join("\t".join(map(cell_text, row)) + "\n" for row in rows) + "\n" * self.sequences
@@ -112,7 +114,7 @@ def describe(schema: Schema) -> str:
     return f"{schema.format}: {parts}" if parts else schema.format
 
 
-def items(corpus: Corpus) -> Iterator[Record]:
+def items(corpus: Corpus) -> Iterator[Example]:
     """The records that hold data. A corpus without any is an error."""
     empty = True
     for record in corpus.records():
@@ -124,7 +126,7 @@ def items(corpus: Corpus) -> Iterator[Record]:
 
 
 @contextmanager
-def placing_errors(corpus: Corpus, batch: Sequence[Record] | None = None) -> Iterator[None]:
+def placing_errors(corpus: Corpus, batch: Sequence[Example] | None = None) -> Iterator[None]:
     """Add the file and the line to an error that counts sentences or examples: those of `batch`, or of the corpus."""
     try:
         yield

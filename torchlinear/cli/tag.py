@@ -8,8 +8,8 @@ import typer
 
 from torchlinear.cli import options, sources, terminal
 from torchlinear.cli.options import option
+from torchlinear.text.examples import Example
 from torchlinear.text.readers import Corpus
-from torchlinear.text.readers.corpus import Record
 from torchlinear.text.readers.lines import ByteStream
 
 BATCH_LINES = 1 << 15
@@ -86,7 +86,7 @@ class _Writer:
 
     def __init__(self, model: Any, confidence: bool, nbest: int | None, as_json: bool) -> None:
         self._model, self._confidence, self._nbest, self._as_json = model, confidence, nbest, as_json
-        self._batch: list[Record] = []
+        self._batch: list[Example] = []
         self._lines = 0
         self._names = ["predicted", *["confidence"] * confidence]
         for rank in range(1, (nbest or 0) + 1):
@@ -94,7 +94,7 @@ class _Writer:
         if nbest and not confidence:
             del self._names[0]  # The best of the n-best is the prediction.
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Example) -> None:
         """Take one more record."""
         self._batch.append(record)
         self._lines += len(record.input) if self.corpus.sequences and record.input else 1

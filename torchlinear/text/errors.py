@@ -1,5 +1,6 @@
 """Errors and notices about a user's data. An error carries its place as fields, so no code has to read a message."""
 
+import warnings
 from typing import NamedTuple
 
 
@@ -48,3 +49,18 @@ class InputError(ValueError):
 
 class InputTypeError(InputError, TypeError):
     """Data of the wrong type."""
+
+
+class ReadingNotice(UserWarning):
+    """A file was read on an assumption that its owner should know of."""
+
+
+def notify(message: str) -> None:
+    """Tell the user what was assumed."""
+    warnings.warn(message, ReadingNotice, stacklevel=2)
+
+
+def quote(text: object) -> str:
+    """Show a piece of a user's file in a message: escaped, and short."""
+    shown = repr(text)
+    return shown if len(shown) <= 70 else f"{shown[:66]}..."

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features.strings import bounds_of
-from torchlinear.text.readers.lines import quote
 
 Item = TypeVar("Item", bound=Hashable)
 # Some strings, and which of them each token has [N].

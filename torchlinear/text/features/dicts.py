@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features.chunk import Chunk, compose, distinct
 from torchlinear.text.features.rows import Rows, merge_rows, rows_from_lengths
 from torchlinear.text.features.source import Attributes, Source, stored
 from torchlinear.text.features.strings import Strings, offsets_of
-from torchlinear.text.readers.lines import quote
 
 MAX_DEPTH = 32
 _LARGEST = float(np.finfo(np.float32).max)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features import storage
 from torchlinear.text.features.chunk import Chunk
 from torchlinear.text.features.dicts import Function
@@ -20,7 +21,6 @@ from torchlinear.text.features.strings import Strings
 from torchlinear.text.features.templates import Template
 from torchlinear.text.features.usage import Usage
 from torchlinear.text.features.vocabulary import MAX_ATTRIBUTES
-from torchlinear.text.readers.lines import quote
 
 FeatureSpec: TypeAlias = "str | os.PathLike[str] | Source | Recipe | Callable[..., Any] | Sequence[FeatureSpec]"
 

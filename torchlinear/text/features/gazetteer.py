@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features.chunk import Chunk, compose
 from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.source import Attributes, Source, stored, whole_number
 from torchlinear.text.features.strings import Strings, offsets_of
 from torchlinear.text.features.template_syntax import MAX_COLUMN
-from torchlinear.text.readers.lines import quote
 
 MAX_WORDS_PER_ENTRY = 100
 _PARTS = ("single", "begin", "inside", "end")

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features.chunk import Chunk, compose, distinct
 from torchlinear.text.features.rows import rows_from_lengths
 from torchlinear.text.features.source import Attributes, Source, stored, whole_number
 from torchlinear.text.features.strings import Strings
 from torchlinear.text.features.template_syntax import MAX_COLUMN
-from torchlinear.text.readers.lines import quote
 
 MAX_N = 8
 # Scripts written without spaces go a character at a time. Stored models depend on this pattern.

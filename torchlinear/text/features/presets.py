@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from itertools import combinations
 from math import comb
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features.chunk import Chunk
 from torchlinear.text.features.dicts import Dicts
 from torchlinear.text.features.line_tests import LINE_TESTS
@@ -14,7 +15,6 @@ from torchlinear.text.features.ngrams import WordNgrams
 from torchlinear.text.features.source import Recipe, Source, whole_number
 from torchlinear.text.features.template_syntax import MAX_LINES, MAX_MACROS_PER_LINE
 from torchlinear.text.features.templates import Template
-from torchlinear.text.readers.lines import quote
 
 # A part is a row, a view and a column; a feature joins parts; a preset maps group names to features.
 Part = tuple[int, str, int]

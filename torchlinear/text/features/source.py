@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features.chunk import Chunk
 from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.strings import Strings
-from torchlinear.text.readers.lines import quote
 
 Value = TypeVar("Value")
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features.dicts import Dicts, Function
 from torchlinear.text.features.gazetteer import Gazetteer
 from torchlinear.text.features.ngrams import WordNgrams
 from torchlinear.text.features.source import Source, stored
 from torchlinear.text.features.strings import Strings
 from torchlinear.text.features.templates import Template
-from torchlinear.text.readers.lines import quote
 
 MAX_SOURCES = 4096
 _KINDS: dict[str, type[Template | Dicts | Gazetteer | WordNgrams]] = {

@@ -10,10 +10,10 @@ U03:%f[0,0,"lower|suffix3"]   a named view; the attribute is left out where the 
 import re
 from typing import NamedTuple
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features import usage
 from torchlinear.text.features.chunk import compose
 from torchlinear.text.features.views import FLAGS, STEP_NAMES, Pattern, View, named_view
-from torchlinear.text.readers.lines import quote
 
 MAX_CHARACTERS = 1 << 20
 MAX_LINES = 2000

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlinear.text.errors import quote
 from torchlinear.text.features.chunk import Chunk, Column, distinct
 from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.source import Attributes, Source, stored, whole_number
@@ -20,7 +21,6 @@ from torchlinear.text.features.template_syntax import MAX_CHARACTERS, Line, Macr
 from torchlinear.text.features.usage import VIEWS, Usage
 from torchlinear.text.features.views import BY_FREQUENCY, View, apply_view
 from torchlinear.text.readers import read_lines
-from torchlinear.text.readers.lines import quote
 
 # The names spelt for one chunk may take this many bytes, and this many more for each line at each token.
 MAX_NAME_BYTES = 1 << 28

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchlinear.text.readers.corpus import Corpus, Record, Request, Schema, cell_text, paragraphs
-from torchlinear.text.readers.lines import TextFile, quote
+from torchlinear.text.errors import quote
+from torchlinear.text.examples import Example
+from torchlinear.text.readers.corpus import Corpus, Request, Schema, cell_text, paragraphs
+from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.numbers import plain_number
 
 _FIELD = re.compile(r"((?:[^:\\]|\\[:\\]|\\)*+)(?::(.*))?", re.DOTALL)
@@ -25,7 +27,7 @@ class CrfsuiteCorpus(Corpus):
         self.file = file
         self._labelled = request.labelled
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         for start, lines in paragraphs(self.file):
             tokens, labels, rows, weight = [], [], [], 1.0
             for index, line in enumerate(lines):
@@ -44,9 +46,11 @@ class CrfsuiteCorpus(Corpus):
                 tokens.append(token)
                 labels.append(_ESCAPE.sub(r"\1", label.strip()))
                 rows.append(index)
-            yield Record(tokens or None, labels if self._labelled else None, start, lines, rows, weight)
+            yield Example(
+                tokens or None, labels if self._labelled else None, start, lines, rows, weight, file=self.file.name
+            )
 
-    def annotate(self, record: Record, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         lines = list(record.lines)
         for row, cells in zip(record.rows, zip(*columns)):
             lines[row] = "\t".join([lines[row].rstrip(" \t"), *map(cell_text, cells)])
@@ -73,11 +77,11 @@ class SvmlightCorpus(Corpus):
         self.file = file
         self._labelled = request.labelled
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         for number, line in enumerate(self.file, 1):
             fields = line.partition("#")[0].split()
             if not fields:
-                yield Record(None, None, number, (line,))
+                yield Example(None, None, number, (line,), file=self.file.name)
                 continue
             label = None if ":" in fields[0] else fields.pop(0)
             if self._labelled and (label is None or "," in label):
@@ -93,4 +97,4 @@ class SvmlightCorpus(Corpus):
                     raise self.file.error(number, f"feature {quote(name)} occurs twice; keep one")
                 example[name] = value
             example.pop("qid", None)
-            yield Record(example, label if self._labelled else None, number, (line,), (0,))
+            yield Example(example, label if self._labelled else None, number, (line,), (0,), file=self.file.name)

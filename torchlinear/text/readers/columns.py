@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
 
+from torchlinear.text.errors import notify, quote
+from torchlinear.text.examples import Example
 from torchlinear.text.readers.corpus import (
     LABEL_NAMES,
     MAX_COLUMNS,
     WORD_NAMES,
     Corpus,
-    Record,
     Request,
     Schema,
     cell_text,
@@ -21,7 +22,7 @@ from torchlinear.text.readers.corpus import (
     paragraphs,
 )
 from torchlinear.text.readers.grid import DOCUMENT_START, METADATA, SPAN_LABEL, Grid, sample_lines, split_blanks
-from torchlinear.text.readers.lines import HEAD_LINES, TextFile, notify, quote
+from torchlinear.text.readers.lines import HEAD_LINES, TextFile
 from torchlinear.text.readers.roles import Sample, choose_columns
 
 CONLLU_NAMES = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -69,22 +70,24 @@ class ColumnCorpus(Corpus):
             )
         self.schema = choose_columns(seen, request) if sample else Schema("conll")
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         inputs, label = self.schema.inputs, self.schema.label if self._labelled else None
         for start, lines in paragraphs(self.file, self._grid.separator):
             for line, part in _documents(start, lines):
                 rows, columns = self._regular(line, part) or self._irregular(line, part)
                 if not rows:
-                    yield Record(None, None, line, part)
+                    yield Example(None, None, line, part, file=self.file.name)
                     continue
                 for column, role in ((inputs[0], "word"), (label, "label")):
                     if column is not None and "" in columns[column]:
                         row = rows[columns[column].index("")]
                         raise self.file.error(line + row, f"the {role} (column {column}) is empty")
                 tokens = columns[inputs[0]] if len(inputs) == 1 else zip(*[columns[column] for column in inputs])
-                yield Record(list(tokens), None if label is None else list(columns[label]), line, part, rows)
+                yield Example(
+                    list(tokens), None if label is None else list(columns[label]), line, part, rows, file=self.file.name
+                )
 
-    def annotate(self, record: Record, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         added: dict[int, Sequence[str]] = dict(zip(record.rows, zip(*(map(cell_text, column) for column in columns))))
         written = []
         for index, line in enumerate(record.lines):

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from torchlinear.text.readers.lines import TextFile, quote
+from torchlinear.text.errors import quote
+from torchlinear.text.examples import Example
+from torchlinear.text.readers.lines import TextFile
 
 MAX_SEQUENCE_LENGTH = 1_000_000
 MAX_COLUMNS = 100_000
@@ -87,26 +89,6 @@ class Request:
     known_labels: frozenset[str] = frozenset()
 
 
-class Record(NamedTuple):
-    """One sentence or example, with the lines that it came from.
-
-    Attributes:
-        input: a list of tokens, a text or a feature dict; None if the lines hold no data, only comments or a header.
-        label: a list of labels, or one; None in a corpus read without labels.
-        line: the number of the first of `lines`, from 1.
-        lines: the text as it was read.
-        rows: which of `lines` hold a token each, or the example.
-        weight: how many times it counts.
-    """
-
-    input: Any
-    label: Any
-    line: int
-    lines: Sequence[str] = ()
-    rows: Sequence[int] = ()
-    weight: float = 1.0
-
-
 class Corpus(ABC):
     """A file of sentences or of examples. Iterating it streams (input, label) pairs, as often as you like.
 
@@ -121,10 +103,10 @@ class Corpus(ABC):
     sequences: bool
 
     @abstractmethod
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         """Stream every part of the file, in order."""
 
-    def annotate(self, record: Record, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         """The text of a record with named columns added: each has a cell for every token, or one for the example."""
         cells = [] if record.input is None else [cell_text(column[0]) for column in columns]
         return "\t".join([record.lines[0], *cells]) + "\n"
@@ -174,18 +156,18 @@ def find_column(file: TextFile, column: Column, width: int, names: Sequence[str]
     if isinstance(column, str):
         matches = [index for index, name in enumerate(names) if fold_name(name) == fold_name(column)]
         if len(matches) > 1:
-            raise ValueError(f"{file.name}: columns {matches} are all named {quote(column)}; give a number instead")
+            raise file.error(0, f"columns {matches} are all named {quote(column)}; give a number instead")
         if matches:
             return matches[0]
         try:
             column = int(column)
         except ValueError:
             known = f"one of {quote(', '.join(names))} or " if names else ""
-            raise ValueError(
-                f"{file.name}: no column is named {quote(column)}; give {known}a number from 0 to {width - 1}"
+            raise file.error(
+                0, f"no column is named {quote(column)}; give {known}a number from 0 to {width - 1}"
             ) from None
     if not -width <= column < width:
-        raise ValueError(f"{file.name}: there is no column {column}; it has {width}, numbered from 0 to {width - 1}")
+        raise file.error(0, f"there is no column {column}; it has {width}, numbered from 0 to {width - 1}")
     return column % width
 
 

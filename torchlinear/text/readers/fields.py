@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from torchlinear.text.errors import notify, quote
 from torchlinear.text.readers.corpus import Request, Schema, find_column, fold_name
-from torchlinear.text.readers.lines import TextFile, notify, quote
+from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.numbers import MISSING, NOT_FINITE, readings
 
 SURE_LABEL_NAMES = frozenset({"label", "class", "target", "gold"})
@@ -120,9 +121,9 @@ def choose_fields(
         if len(inputs) != 1:
             raise file.error(1, "the model reads one text, and it is not clear in which column; give --feature-columns")
     if label in inputs:
-        raise ValueError(f"{file.name}: {show(label)} cannot be both the label and an input")
+        raise file.error(0, f"{show(label)} cannot be both the label and an input")
     if not inputs:
-        raise ValueError(f"{file.name}: no column is left as an input; expected a label and at least one other")
+        raise file.error(0, "no column is left as an input; expected a label and at least one other")
     kinds = []
     for column in inputs:
         profile = profiles[column]
@@ -144,7 +145,7 @@ def choose_fields(
 
 def _label_column(file: TextFile, folded: Sequence[str], profiles: Sequence[Profile], used: Sequence[int]) -> int:
     if len(used) < 2:
-        raise ValueError(f"{file.name}: found one column, but expected a label and at least one other")
+        raise file.error(0, "found one column, but expected a label and at least one other")
     last = profiles[used[-1]]
     named = [column for column in used if folded[column] in SURE_LABEL_NAMES]
     if not named:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import PurePath
 
+from torchlinear.text.errors import notify
 from torchlinear.text.readers.attributes import CrfsuiteCorpus, SvmlightCorpus
 from torchlinear.text.readers.columns import ColumnCorpus
 from torchlinear.text.readers.corpus import WORD_NAMES, Column, Corpus, Request, Schema, fold_name
 from torchlinear.text.readers.fields import LIKELY_LABEL_NAMES, SURE_LABEL_NAMES, TEXT_NAMES
 from torchlinear.text.readers.grid import SPAN_LABEL, sample_lines, split_blanks
 from torchlinear.text.readers.json_lines import JsonCorpus
-from torchlinear.text.readers.lines import Source, TextFile, notify
+from torchlinear.text.readers.lines import Source, TextFile
 from torchlinear.text.readers.numbers import readings
 from torchlinear.text.readers.plain import FASTTEXT_PREFIX, LINE_LABEL, LabelFirstCorpus, LinesCorpus, TextCorpus
 from torchlinear.text.readers.tables import TableCorpus, guess_dialect
@@ -108,13 +109,13 @@ def read(
     found = corpus.schema.format
     if sequences is not None and corpus.sequences != sequences:
         held, wanted = ("sentences", "a classifier") if corpus.sequences else ("separate examples", "a tagger")
-        raise ValueError(f"{file.name} is read as {found}, which holds {held}, but the model is {wanted}; see --format")
+        raise file.error(0, f"this is read as {found}, which holds {held}, but the model is {wanted}; see --format")
     if found not in ("csv", "jsonl") and (text_columns or categorical_columns):
-        raise ValueError(f"{file.name} is read as {found}, which has no text or categorical columns; see --format")
+        raise file.error(0, f"this is read as {found}, which has no text or categorical columns; see --format")
     if found not in ("conll", "conllu", "csv", "jsonl") and {word_column, label_column} != {None}:
-        raise ValueError(f"{file.name} is read as {found}, which has no columns to choose from; see --format")
+        raise file.error(0, f"this is read as {found}, which has no columns to choose from; see --format")
     if word_column is not None and not corpus.sequences:
-        raise ValueError(f"{file.name} is read as a table of examples, which has no word column; see --format")
+        raise file.error(0, "this is read as a table of examples, which has no word column; see --format")
     return corpus
 
 
@@ -136,7 +137,7 @@ def guess_format(file: TextFile, request: Request) -> str:
     if _JSON_LINE.match(lines[0]):
         return "jsonl"
     if suffix == ".arff":
-        raise ValueError(f"{file.name}: Weka's ARFF format is not read; save the data as CSV")
+        raise file.error(0, "Weka's ARFF format is not read; save the data as CSV")
     if request.sequences is not True and _most(lines, _SVMLIGHT_LINE.fullmatch):
         return "svmlight"
     if request.sequences is not False:

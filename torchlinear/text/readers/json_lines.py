@@ -6,18 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from torchlinear.text.errors import quote
+from torchlinear.text.examples import Example
 from torchlinear.text.readers.corpus import (
     MAX_COLUMNS,
     MAX_SEQUENCE_LENGTH,
     Corpus,
-    Record,
     Request,
     Schema,
     find_column,
     fold_name,
 )
 from torchlinear.text.readers.fields import Profile, choose_fields, input_keys
-from torchlinear.text.readers.lines import TextFile, quote
+from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.numbers import MISSING, parse_number
 
 _TOKEN_KEYS = ("tokens", "words", "sentence", "text")
@@ -46,7 +47,7 @@ class JsonCorpus(Corpus):
         else:
             self.schema = self._choose_fields(request)
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         names = [fold_name(name) for name in self.schema.names]
         inputs, keys = [names[column] for column in self.schema.inputs], input_keys(self.schema)
         label_key = names[self.schema.label] if self._labelled and self.schema.label is not None else None
@@ -62,9 +63,9 @@ class JsonCorpus(Corpus):
                 label = None if label_key is None else _labels(item, label_key, len(value) if self.sequences else None)
             except ValueError as error:
                 raise self.file.error(number, str(error)) from None
-            yield Record(value, label, number, (line,), (0,))
+            yield Example(value, label, number, (line,), (0,), file=self.file.name)
 
-    def annotate(self, record: Record, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         added = {name: list(column) if self.sequences else column[0] for name, column in zip(names, columns)}
         return json.dumps(json.loads(record.lines[0]) | added, ensure_ascii=False) + "\n"
 
@@ -109,7 +110,7 @@ class JsonCorpus(Corpus):
         others = [key for key in lists if names.index(key) not in (word, *features)]
         label = pick(request.label_column, _TAG_KEYS, others, "--label-column") if request.labelled else None
         if label in (word, *features):
-            raise ValueError(f"{self.file.name}: {quote(names[label])} cannot be both the label and an input")
+            raise self.file.error(0, f"{quote(names[label])} cannot be both the label and an input")
         return Schema("jsonl", len(names), (word, *features), label, tuple(names))
 
     def _choose_fields(self, request: Request) -> Schema:

@@ -8,11 +8,12 @@ import codecs
 import os
 import re
 import unicodedata
-import warnings
 import zlib
 from collections.abc import Iterator
 from itertools import chain
 from typing import Protocol
+
+from torchlinear.text.errors import InputError, Origin, notify
 
 MAX_LINE_LENGTH = 10_000_000
 MAX_EXPANSION = 200  # Text shrinks under gzip by a factor of 3 to 30, a bomb by 1,000.
@@ -42,10 +43,6 @@ _WESTERN = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byt
 _MARK_AT_LINE_START = re.compile("^\ufeff+(?![ \t])", re.MULTILINE)
 
 
-class ReadingNotice(UserWarning):
-    """A file was read on an assumption that its owner should know of."""
-
-
 class ByteStream(Protocol):
     """An open binary file or pipe, such as `sys.stdin.buffer`."""
 
@@ -54,17 +51,6 @@ class ByteStream(Protocol):
 
 
 Source = str | os.PathLike[str] | ByteStream
-
-
-def notify(message: str) -> None:
-    """Tell the user what was assumed."""
-    warnings.warn(message, ReadingNotice, stacklevel=2)
-
-
-def quote(text: object) -> str:
-    """Show a piece of a user's file in a message: escaped, and short."""
-    shown = repr(text)
-    return shown if len(shown) <= 70 else f"{shown[:66]}..."
 
 
 class TextFile:
@@ -118,12 +104,12 @@ class TextFile:
         head = self.head()
         rest, self._rest = self._rest, None
         if rest is None:
-            raise ValueError(f"{self.name} is a pipe, which can be read only once; save it to a file first")
+            raise self.error(0, "this is a pipe, which can be read only once; save it to a file first")
         return chain([head], rest)
 
-    def error(self, line: int, message: str) -> ValueError:
-        """An error that names this file and a line of it, counted from 1."""
-        return ValueError(f"{self.name}, line {line}: {message}")
+    def error(self, line: int, message: str) -> InputError:
+        """An error that names this file and a line of it, counted from 1; 0 stands for the whole file."""
+        return InputError(message, origin=Origin(self.name, line))
 
     def _chunks(self) -> Iterator[list[str]]:
         """Whole lines, as many at a time as one read delivers."""
@@ -187,22 +173,21 @@ class TextFile:
                 try:
                     piece = inflater.decompress(data, _CHUNK_BYTES)
                 except zlib.error as error:
-                    raise ValueError(
-                        f"{self.name}: the gzip data are damaged ({error}); fetch the file again"
-                    ) from None
+                    raise self.error(0, f"the gzip data are damaged ({error}); fetch the file again") from None
                 left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
                 packed, unpacked, data = packed + len(data) - len(left), unpacked + len(piece), left
                 if unpacked > EXPANSION_ALLOWANCE + MAX_EXPANSION * packed:
-                    raise ValueError(
-                        f"{self.name}: expands to more than {MAX_EXPANSION} times its size, as a gzip bomb does; "
-                        "if you trust it, unpack it first"
+                    raise self.error(
+                        0,
+                        f"expands to more than {MAX_EXPANSION} times its size, as a gzip bomb does; "
+                        "if you trust it, unpack it first",
                     )
                 if piece:
                     yield piece
                 elif not data:
                     break
         if not inflater.eof:
-            raise ValueError(f"{self.name}: the gzip data stop short, so the file was cut; fetch it again")
+            raise self.error(0, "the gzip data stop short, so the file was cut; fetch it again")
 
 
 def _opening(reads: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
@@ -241,7 +226,7 @@ class _Decoder:
         except UnicodeDecodeError as error:
             return self._fall_back(error, lines_before)
         except UnicodeError as error:
-            raise ValueError(f"{self.file.name}: not valid {self.encoding} ({error}); give its encoding") from None
+            raise self.file.error(0, f"not valid {self.encoding} ({error}); give its encoding") from None
         self.guessing &= text.isascii()
         return text
 
@@ -266,7 +251,7 @@ class _Decoder:
     def _declared(self, start: bytes) -> str | None:
         for signature, kind in _CONTAINERS:
             if signature.match(start):
-                raise ValueError(f"{self.file.name} is {kind}")
+                raise self.file.error(0, f"this is {kind}")
         for mark, encoding in _MARKS:
             if start.startswith(mark):
                 return encoding

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchlinear.text.readers.corpus import MAX_SEQUENCE_LENGTH, Corpus, Record, Request, Schema, cell_text
+from torchlinear.text.errors import quote
+from torchlinear.text.examples import Example
+from torchlinear.text.readers.corpus import MAX_SEQUENCE_LENGTH, Corpus, Request, Schema, cell_text
 from torchlinear.text.readers.grid import split_blanks
-from torchlinear.text.readers.lines import TextFile, quote
+from torchlinear.text.readers.lines import TextFile
 
 LINE_LABEL = re.compile(r"<([\w-]{1,40})>")
 FASTTEXT_PREFIX = "__label__"
@@ -24,12 +26,12 @@ class TextCorpus(Corpus):
 
     def __init__(self, file: TextFile, request: Request) -> None:
         if request.labelled:
-            raise ValueError(f"{file.name}: plain text has no labels, so it can be tagged but not learnt or scored")
+            raise file.error(0, "plain text has no labels, so it can be tagged but not learnt or scored")
         self.file = file
         self.sequences = request.sequences is not False
         self._tokenize = request.tokenize
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         for number, line in enumerate(self.file, 1):
             value: str | list[str] | None = line.strip() or None
             if value and self.sequences:
@@ -38,9 +40,9 @@ class TextCorpus(Corpus):
                     value = [token for word in value for token in _split_punctuation(word)]
                 if len(value) > MAX_SEQUENCE_LENGTH:
                     raise self.file.error(number, f"a sentence longer than the limit of {MAX_SEQUENCE_LENGTH:,} tokens")
-            yield Record(value, None, number, (line,), (0,))
+            yield Example(value, None, number, (line,), (0,), file=self.file.name)
 
-    def annotate(self, record: Record, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         if not self.sequences:
             return super().annotate(record, columns, names)
         if record.input is None:
@@ -58,16 +60,16 @@ class LabelFirstCorpus(Corpus):
         self.file = file
         self._labelled = request.labelled
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         for number, line in enumerate(self.file, 1):
             fields = line.strip().split(maxsplit=1)
             if not fields:
-                yield Record(None, None, number, (line,))
+                yield Example(None, None, number, (line,), file=self.file.name)
             elif len(fields) == 1 or fields[1].startswith(FASTTEXT_PREFIX) or fields[0] == FASTTEXT_PREFIX:
                 raise self.file.error(number, f"expected one label and then a text, got {quote(line)}")
             else:
                 label = fields[0].removeprefix(FASTTEXT_PREFIX) if self._labelled else None
-                yield Record(fields[1], label, number, (line,), (0,))
+                yield Example(fields[1], label, number, (line,), (0,), file=self.file.name)
 
 
 class LinesCorpus(Corpus):
@@ -82,7 +84,7 @@ class LinesCorpus(Corpus):
         found = [LINE_LABEL.match(line) for line in file.head() if line.strip()]
         self._marked = request.labelled or all(found)
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         tokens, labels = list[str](), []
         for number, line in enumerate(self.file, 1):
             if number > MAX_SEQUENCE_LENGTH:
@@ -95,9 +97,11 @@ class LinesCorpus(Corpus):
             elif line.strip():
                 raise self.file.error(number, f"expected <label> at the start of the line, got {quote(line)}")
         if tokens:
-            yield Record(tokens, labels if self._labelled else None, 1, tokens, range(len(tokens)))
+            yield Example(
+                tokens, labels if self._labelled else None, 1, tokens, range(len(tokens)), file=self.file.name
+            )
 
-    def annotate(self, record: Record, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         rows = zip(record.input, *columns)
         return "".join("".join(f"<{cell_text(cell)}>" for cell in cells) + line + "\n" for line, *cells in rows)
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from torchlinear.text.errors import notify, quote
 from torchlinear.text.readers.corpus import LABEL_NAMES, WORD_NAMES, Column, Request, Schema, find_column, fold_name
 from torchlinear.text.readers.grid import SPAN_LABEL
-from torchlinear.text.readers.lines import TextFile, notify, quote
+from torchlinear.text.readers.lines import TextFile
 
 _FORM, _UPOS = 1, 3
 _REMEDY = "give --word-column and --label-column, counting from 0"
@@ -118,7 +119,7 @@ def _as_trained(sample: Sample, like: Schema, request: Request) -> tuple[tuple[i
             return tuple(own.index(trained[column]) for column in like.inputs), label
     if sample.conllu and count == 1:
         if needs_label:
-            raise ValueError(f"{sample.file.name}: the model was not trained on CoNLL-U, so give --label-column")
+            raise sample.file.error(0, "the model was not trained on CoNLL-U, so give --label-column")
         return (_FORM,), None
     if like.format in ("conll", "conllu"):
         if width == like.width:

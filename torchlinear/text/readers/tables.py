@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from torchlinear.text.errors import notify, quote
+from torchlinear.text.examples import Example
 from torchlinear.text.readers.corpus import (
     MAX_COLUMNS,
     Corpus,
-    Record,
     Request,
     Schema,
     cell_text,
@@ -29,7 +30,7 @@ from torchlinear.text.readers.fields import (
     input_keys,
 )
 from torchlinear.text.readers.grid import split_blanks
-from torchlinear.text.readers.lines import MAX_LINE_LENGTH, TextFile, notify, quote
+from torchlinear.text.readers.lines import MAX_LINE_LENGTH, TextFile
 from torchlinear.text.readers.numbers import MISSING, parse_number, readings
 
 _SAMPLE_LINES = 500
@@ -147,12 +148,12 @@ class TableCorpus(Corpus):
             for column in self.schema.inputs
         ]
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Example]:
         fields = list(zip(self.schema.inputs, input_keys(self._meaning), self.schema.kinds, self._marks))
         label = self.schema.label if self._labelled else None
         for number, lines, cells in self._dialect.rows(self.file, self.file):
             if not self._is_example(number, cells):
-                yield Record(None, None, number, lines)
+                yield Example(None, None, number, lines, file=self.file.name)
                 continue
             cells = self._fitted(number, cells)
             if label is not None and not cells[label]:
@@ -173,9 +174,16 @@ class TableCorpus(Corpus):
                     except ValueError as error:
                         raise self.file.error(number, f"{quote(cell)} in column {quote(key)}: {error}") from None
             value = example[fields[0][1]] if self.schema.takes_text else example
-            yield Record(value, None if label is None else " ".join(cells[label].split()), number, lines, (0,))
+            yield Example(
+                value,
+                None if label is None else " ".join(cells[label].split()),
+                number,
+                lines,
+                (0,),
+                file=self.file.name,
+            )
 
-    def annotate(self, record: Record, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         text = "\n".join(record.lines)
         if record.input is not None:
             cells = [cell_text(column[0]) for column in columns]
@@ -266,9 +274,7 @@ class TableCorpus(Corpus):
         if request.feature_columns is not None:
             inputs = [find_column(self.file, column, width, names) for column in request.feature_columns]
             if len(inputs) != len(like.inputs):
-                raise ValueError(
-                    f"{self.file.name}: the model takes {len(like.inputs)} feature columns, got {len(inputs)}"
-                )
+                raise self.file.error(0, f"the model takes {len(like.inputs)} feature columns, got {len(inputs)}")
             label = like.label if width == like.width else None
         elif names and like.names and [fold_name(name) for name in names] != [fold_name(n) for n in like.names]:
             inputs = [find_column(self.file, like.names[column] or column, width, names) for column in like.inputs]
