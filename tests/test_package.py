@@ -14,7 +14,16 @@ import pytest
 import torchlinear as tl
 
 ROOT = Path(__file__).parents[1]
-FLOORS = {"kernels": 0, "text": 0, "inference": 1, "models": 2, "training": 3, "pipeline": 4}
+FLOORS = {
+    "compiler": -1,
+    "forks": -1,
+    "kernels": 0,
+    "text": 0,
+    "inference": 1,
+    "models": 2,
+    "training": 3,
+    "pipeline": 4,
+}
 TOP = 5
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

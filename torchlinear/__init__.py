@@ -4,9 +4,16 @@ Each name loads on first use, so importing the package costs nothing and the com
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if sys.platform == "linux":
+    from torchlinear import forks
+
+    os.register_at_fork(before=forks.close_thread_pool)
 
 _HOMES = {
     "inference.beam": ["Beam"],

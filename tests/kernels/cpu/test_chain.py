@@ -78,6 +78,47 @@ def test_large_numbers_for_forbidden_stay_on_the_fast_path(no_log_space):
     assert_equals_reference(case, torch.float32, 1e-5)
 
 
+def answers(case, dtype):
+    """Every question whose answer does not depend on a constant added to a token's scores."""
+    inputs = case.scores.to(dtype), case.transitions.to(dtype), case.offsets, None, case.length
+    generator = torch.Generator().manual_seed(0)
+    uniforms = torch.rand(3, len(case.scores), generator=generator, dtype=torch.float64)
+    shapes = case.scores.shape, (len(case.offsets) - 1, *case.transitions.shape)
+    directions = [torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes]
+    return [
+        chain.viterbi(*inputs)[0],
+        chain.topk(*inputs, 3)[0],
+        chain.sample(*inputs, uniforms),
+        chain.hessian_product(*inputs, *directions),
+        sweep(chain, case, dtype),
+        sweep(chain, case, dtype, labelled=False)[1:],
+    ]
+
+
+@KINDS
+@pytest.mark.parametrize("constant", [-1e9, 1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("scale", [1.0, 60.0])
+def test_a_huge_constant_on_one_token_changes_no_answer(order, paired, constant, scale):
+    case = random_case(0, [6] * 20, 4, order=order, paired=paired, scale=scale)
+    tokens = torch.arange(0, 120, 7)
+    case.scores[tokens] = 0.0
+    expected = answers(case, torch.float32)
+    case.scores[tokens] = constant
+    torch.testing.assert_close(answers(case, torch.float32), expected, atol=1e-5, rtol=1e-5)
+
+
+@KINDS
+@pytest.mark.parametrize(("legal", "illegal"), [(-1e9, 0.0), (0.0, 1e9), (0.0, 1e30)])
+def test_a_far_better_score_on_an_illegal_label_changes_no_answer(order, paired, legal, illegal):
+    case = random_case(0, [6] * 20, 4, order=order, paired=paired)
+    case.transitions[..., 3], case.labels = -math.inf, case.labels % 3
+    tokens = torch.arange(0, 120, 7)
+    case.scores[tokens] = 0.0
+    expected = answers(case, torch.float32)
+    case.scores[tokens], case.scores[tokens, ..., 3] = legal, illegal
+    torch.testing.assert_close(answers(case, torch.float32), expected, atol=1e-5, rtol=1e-5)
+
+
 @KINDS
 def test_a_tiny_loss_has_all_its_digits(order, paired):
     case = random_case(0, [1, 2, 3], 3, order=order, paired=paired)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from torchlinear.kernels.cpu.jit import jit
+from torchlinear.compiler import jit
 from torchlinear.kernels.cpu.lanes import (
     blank,
     exp,

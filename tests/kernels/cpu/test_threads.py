@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from tests.oracle import random_case
-from torchlinear.kernels.cpu import chain, threads
+from torchlinear.kernels.cpu import arrays, chain, threads
 
 
 @pytest.fixture(params=["openmp", "python"])
@@ -74,7 +75,7 @@ def test_python_threads_may_call_kernels_at_the_same_time(two_threads):
 def test_a_forked_child_does_not_wait_for_its_parents_threads(two_threads):
     case = random_case(0, [60] * 400, 5)
     inputs = case.scores, case.transitions, case.offsets, None, 60
-    assert len(chain._split(chain._batch(*inputs[:4]), chain._VITERBI_COST)) == 3
+    assert len(arrays._split(chain._batch(*inputs[:4]), arrays._VITERBI_COST)) == 3
     expected = chain.viterbi(*inputs)[0].tolist()
     if (child := os.fork()) == 0:
         status = 1
@@ -85,6 +86,29 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(two_threads):
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
+
+
+FORKING = """
+import os, signal, torch, torchlinear as tl
+torch.set_num_threads(2)
+values = torch.rand(1 << 20)
+expected = values.exp()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    os._exit(not (values.exp().equal(expected) and torch.get_num_threads() == 2))
+assert os.waitpid(child, 0)[1] == 0 and values.exp().equal(expected) and torch.get_num_threads() == 2
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forking is the default only on Linux")
+def test_torch_itself_works_in_a_child_that_was_forked_after_it_used_two_threads():
+    subprocess.run([sys.executable, "-c", FORKING], check=True)
+
+
+def test_the_kernels_for_arrays_need_no_torch():
+    program = "from torchlinear.kernels.cpu import arrays, threads; import sys; threads.run_parts(max, [0, 1, 2])"
+    check = "assert threads.thread_count() == 3 and 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", f"{program}; {check}"], env=os.environ | {"OMP_NUM_THREADS": "3"}, check=True)
 
 
 def finds_openmp():

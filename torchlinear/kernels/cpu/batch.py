@@ -2,6 +2,9 @@
 
 K is the number of labels, and index K is start or stop. A *history* is the one or two labels before a token, as one
 number: `previous`, or `earlier * (K + 1) + previous`. It is a row of the transitions, flattened to [H,K+1].
+
+A token's *peak* is its largest score. Every kernel subtracts it before it adds anything to a score, and keeps the sum
+of the peaks apart. So a constant added to all of a token's scores, however large, cannot round away what matters.
 """
 
 import math
@@ -10,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.kernels.cpu.jit import helper, jit
+from torchlinear.compiler import helper, jit
 from torchlinear.kernels.cpu.lanes import (
     LINE_BYTES,
     Lanes,
@@ -30,6 +33,8 @@ Array = NDArray[Any]
 Tile = tuple[int, ...]
 IGNORE = -100
 NONE, SUM, MEAN, TOKEN_MEAN = range(4)
+# If the best legal state is this far below the peak, the peak belongs to an illegal one, and another must be chosen.
+FAR = 256.0
 NO_MASK, NO_LABELS = np.empty(0, np.bool_), np.empty(0, np.int64)
 
 
@@ -134,17 +139,32 @@ def top_transition(zero: Lanes, batch: Batch) -> Any:
 
 
 @helper
-def gold_score(batch: Batch, rows: Array, length: int) -> float:
-    """The score of the labelled path, in float64: 0 without labels, NaN if a label is out of range."""
-    if batch.labels.size == 0:
-        return 0.0
+def token_peak(zero: Lanes, batch: Batch, row: int, step: int) -> Any:
+    """The largest score that a path can use at the token `step`, or 0 if all are -inf. NaN may go unnoticed."""
+    size = batch.scores.shape[2]
+    lowest = high = fill(zero, -math.inf)
+    first, last = (size, size) if step == 0 else (0, size - 1)
+    for previous in range(score_row(batch, first), score_row(batch, last) + 1):
+        for column in range(0, size, lane_count(zero)):
+            high = maximum(high, load_some(lowest, batch.scores, (row, previous, column), size - column))
+    peak = largest(high)
+    return peak if peak > -math.inf else total(zero)
+
+
+@helper
+def gold_score(batch: Batch, rows: Array, peaks: Array, length: int) -> float:
+    """The score of the labelled path, or 0 without labels, less the peaks. NaN if a label is out of range."""
     size = batch.scores.shape[2]
     previous, history, score = size, len(batch.transitions) - 1, 0.0
+    if batch.labels.size == 0:
+        for step in range(length):
+            score -= peaks[step]
+        return score
     for step in range(length):
         label = batch.labels[rows[step]]
         if label < 0 or label >= size:
             return math.nan
-        score += batch.scores[rows[step], score_row(batch, previous), label]
+        score += batch.scores[rows[step], score_row(batch, previous), label] - peaks[step]
         score += batch.transitions[history, label]
         previous, history = label, (batch.order - 1) * previous * (size + 1) + label
     return float(score + batch.transitions[history, size])

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from torchlinear.compiler import helper, integer, jit
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
@@ -19,7 +20,6 @@ from torchlinear.kernels.cpu.batch import (
     padded,
     top_transition,
 )
-from torchlinear.kernels.cpu.jit import helper, integer, jit
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
@@ -43,6 +43,7 @@ from torchlinear.kernels.cpu.lattice import (
     entries,
     find_labels,
     find_ways,
+    lower_peak,
     most_states,
     new_lattice,
     new_ways,
@@ -119,24 +120,29 @@ def _forward(
 ) -> float:
     """Fill `best`, recentred at each step, and return what was subtracted, or -inf if no path gets through."""
     size, lowest = batch.scores.shape[2], fill(zero, -math.inf)
-    high, subtracted = zero, 0.0
+    shift = top = subtracted = 0.0
     for column in range(0, size + 1, lane_count(zero)):
         store(best, (0, column), where(lane_numbers(zero) == size - column, 0.0, lowest))
     for step in range(length):
-        shift, high = largest(high), lowest
-        subtracted += shift
-        if subtracted == -math.inf:
-            break
-        if batch.order == 1:
-            _first_order_step(zero, batch, lattice, step, best)
-        else:
-            _second_order_step(zero, batch, lattice, step, best, leads, slots)
-        for target in targets(batch, lattice, step):
-            for column in range(0, size, lane_count(zero)):
-                values = load(zero, best, (target, column)) - shift
-                values += state_scores(zero, batch, lattice, step, target, column)
-                high = maximum(high, values)
-                store(best, (target, column), values)
+        for attempt in range(2):
+            if batch.order == 1:
+                _first_order_step(zero, batch, lattice, step, best)
+            else:
+                _second_order_step(zero, batch, lattice, step, best, leads, slots)
+            high = lowest
+            for target in targets(batch, lattice, step):
+                for column in range(0, size, lane_count(zero)):
+                    values = load(zero, best, (target, column)) - shift
+                    values += state_scores(zero, batch, lattice, step, lattice.peaks[step], target, column)
+                    high = maximum(high, values)
+                    store(best, (target, column), values)
+            top = largest(high)
+            if attempt or not lower_peak(batch, lattice, step, top):
+                break
+        if top == -math.inf:
+            return top
+        subtracted += shift + lattice.peaks[step]
+        shift = top
     return subtracted
 
 
@@ -146,7 +152,7 @@ def _first_order_step(zero: Lanes, batch: Batch, lattice: Lattice, step: int, be
         values = fill(zero, -math.inf)
         for entry in entries(lattice, step + 1):
             previous = integer(lattice.labels[entry])
-            edges = edge_scores(zero, batch, lattice.rows[step], previous, previous, column)
+            edges = edge_scores(zero, batch, lattice.rows[step], lattice.peaks[step], previous, previous, column)
             values = maximum(values, edges + best[step, previous])
         store(best, (step + 1, column), values)
 

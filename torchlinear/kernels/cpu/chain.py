@@ -1,58 +1,10 @@
-"""The chain kernels for CPU tensors. Arguments and results are those of `torchlinear.kernels.reference`.
+"""The chain kernels for CPU tensors: those of `arrays`, with the arguments of `torchlinear.kernels.reference`."""
 
-This file turns tensors into arrays, picks a kernel and shares the sequences out among threads:
-
-    forward_backward   first_order, paired or second_order; log_space for paired scores at second order,
-                       and for the sequences that the other three decline
-    viterbi            viterbi at first order with plain scores, else best_paths
-    topk               best_paths
-    sample             sampling
-    hessian_product    hessian
-
-A kernel is compiled when it is first called, once for each dtype and tile.
-"""
-
-import functools
-import math
-
-import numpy as np
 import torch
-from numba.core.codegen import get_host_cpu_features
 from torch import Tensor
 
-from torchlinear.kernels.cpu import best_paths, first_order, hessian, log_space, paired, sampling, second_order
-from torchlinear.kernels.cpu.batch import (
-    IGNORE,
-    MEAN,
-    NO_LABELS,
-    NO_MASK,
-    NONE,
-    SUM,
-    TOKEN_MEAN,
-    Array,
-    Batch,
-    Results,
-    Tile,
-    finish,
-    prepare,
-)
-from torchlinear.kernels.cpu.lanes import LINE_BYTES
-from torchlinear.kernels.cpu.threads import run_parts, split_rows
-from torchlinear.kernels.cpu.viterbi import decode
-
-_REDUCTIONS = {"none": NONE, "sum": SUM, "mean": MEAN, "token_mean": TOKEN_MEAN}
-_NO_WEIGHTS = np.empty(0, np.float64)
-# Two sums of this many cache lines must fit in the vector registers, with room to spare.
-_MOST_LINES = 4 if "+avx512f" in get_host_cpu_features() else 2
-# Rough nanoseconds for each transition at each token, to decide how many threads are worth waking.
-_VITERBI_COST, _LOG_SPACE_COST = 0.03, 2.0
-# By order, and whether the scores are plain: the sweep to try first, and its cost.
-_SWEEPS = {
-    (1, True): (first_order.sweep, 0.06),
-    (1, False): (paired.sweep, 0.5),
-    (2, True): (second_order.sweep, 0.15),
-    (2, False): (None, _LOG_SPACE_COST),
-}
+from torchlinear.kernels.cpu import arrays
+from torchlinear.kernels.cpu.batch import Array, Batch
 
 
 def supports(scores: Tensor, transitions: Tensor) -> bool:
@@ -70,69 +22,31 @@ def forward_backward(
     length: int,
     reduction: str,
     gradients: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Return log Z, or the NLL of `labels` [N], weighted and reduced, and its gradients if asked (else empty)."""
     batch = _batch(scores, transitions, offsets, mask, labels)
-    (histories, span), dtype, sequences = batch.transitions.shape, batch.scores.dtype, len(batch.offsets) - 1
-    plain, separate = batch.scores.shape[1] == 1, reduction == "none"
-    sweep, cost = _SWEEPS[batch.order, plain]
-    tile = tile_for(span - 1 if batch.order == 1 else span, dtype.itemsize)
-    bounds = _split(batch, cost)
-    outputs, lanes = sequences if separate else 1, len(tile) * LINE_BYTES // dtype.itemsize
-    results = Results(
-        np.empty(sequences),
-        np.empty(sequences),
-        np.zeros(batch.scores.shape if gradients else (0, 0, 0), dtype),
-        np.zeros(((len(bounds) - 1) * gradients, histories, -(-span // lanes) * lanes)),
-        np.zeros((outputs * gradients, histories, span), dtype),
-        separate,
-    )
-    value = np.empty(outputs, dtype)
-    given = _NO_WEIGHTS if weights is None else _array(weights).astype(np.float64)
-    prepare(batch, given, _REDUCTIONS[reduction], results)
-    if sweep is not None:
-        run_parts(sweep, bounds, batch, results, tile)
-    if sweep is None or math.isnan(finish(results, value)):
-        run_parts(log_space.sweep, bounds, batch, results)
-        finish(results, value)
-    total = torch.from_numpy(value if separate else value.reshape(()))
-    if not gradients:
-        return total, torch.from_numpy(np.empty(0, dtype)), torch.from_numpy(np.empty(0, dtype))
-    shape = (sequences,) * separate + (span,) * (batch.order + 1)
-    by_row = results.gradient.reshape(len(batch.scores), span - 1) if plain else results.gradient
-    return total, torch.from_numpy(by_row), torch.from_numpy(results.tables.reshape(shape))
+    return _tensors(arrays.forward_backward(batch, _optional(weights), reduction, gradients))
 
 
 def viterbi(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int
-) -> tuple[Tensor, Tensor]:
-    """Return the best labels [N] and their score [B]. Ties go to the lowest label, from the last position back."""
-    batch = _batch(scores, transitions, offsets, mask)
-    size, (_, previous, labels) = len(batch.scores), batch.scores.shape
-    if batch.order == 1 and previous == 1:
-        paths, totals = np.empty(size, np.int64), np.empty(len(batch.offsets) - 1, batch.scores.dtype)
-        run_parts(decode, _split(batch, _VITERBI_COST), batch, paths, totals, tile_for(labels, totals.itemsize))
-        return torch.from_numpy(paths), torch.from_numpy(totals)
-    paths, totals = _search(batch, 1)
-    return torch.from_numpy(paths.ravel()), torch.from_numpy(totals.ravel())
+) -> tuple[Tensor, ...]:
+    """Return the best labels [N] and their score [B]."""
+    return _tensors(arrays.viterbi(_batch(scores, transitions, offsets, mask)))
 
 
 def topk(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, k: int
-) -> tuple[Tensor, Tensor]:
-    """Return the k best paths [k,N] and their scores [B,k]: -100 and -inf where there are fewer."""
-    paths, totals = _search(_batch(scores, transitions, offsets, mask), k)
-    return torch.from_numpy(paths), torch.from_numpy(totals)
+) -> tuple[Tensor, ...]:
+    """Return the k best paths [k,N] and their scores [B,k]."""
+    return _tensors(arrays.topk(_batch(scores, transitions, offsets, mask), k))
 
 
 def sample(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, uniforms: Tensor
 ) -> Tensor:
     """Draw paths [S,N], turning each of the float64 `uniforms` [S,N] into one label."""
-    batch = _batch(scores, transitions, offsets, mask)
-    paths = np.full(uniforms.shape, IGNORE, np.int64)
-    run_parts(sampling.draw, _split(batch, _LOG_SPACE_COST * (1 + len(paths))), batch, _array(uniforms), paths)
-    return torch.from_numpy(paths)
+    return torch.from_numpy(arrays.sample(_batch(scores, transitions, offsets, mask), _array(uniforms)))
 
 
 def hessian_product(
@@ -143,60 +57,25 @@ def hessian_product(
     length: int,
     score_direction: Tensor,
     transition_direction: Tensor,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Multiply each sequence's Hessian of log Z by a direction: like the scores, and [B,*transitions.shape]."""
     batch = _batch(scores, transitions, offsets, mask)
-    sequences, (histories, span) = len(batch.offsets) - 1, batch.transitions.shape
-    along_scores = _array(score_direction).reshape(batch.scores.shape)
-    along_transitions = _array(transition_direction).reshape(sequences, histories, span)
-    by_row, by_table = (np.zeros(like.shape, like.dtype) for like in (along_scores, along_transitions))
-    bounds = _split(batch, 2 * _LOG_SPACE_COST)
-    run_parts(hessian.multiply, bounds, batch, along_scores, along_transitions, by_row, by_table)
-    by_row, by_table = by_row.reshape(scores.shape), by_table.reshape(transition_direction.shape)
-    return torch.from_numpy(by_row), torch.from_numpy(by_table)
-
-
-def _search(batch: Batch, k: int) -> tuple[Array, Array]:
-    paths = np.full((k, len(batch.scores)), IGNORE, np.int64)
-    totals = np.full((len(batch.offsets) - 1, k), -math.inf, batch.scores.dtype)
-    if k:
-        tile = tile_for(batch.scores.shape[2], totals.itemsize)
-        run_parts(best_paths.search, _split(batch, 2 * _VITERBI_COST * k), batch, paths, totals, tile)
-    return paths, totals
+    return _tensors(arrays.hessian_product(batch, _array(score_direction), _array(transition_direction)))
 
 
 def _array(tensor: Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
+def _optional(tensor: Tensor | None) -> Array | None:
+    return None if tensor is None else tensor.numpy(force=True)
+
+
+def _tensors(results: tuple[Array, ...]) -> tuple[Tensor, ...]:
+    return tuple(map(torch.from_numpy, results))
+
+
 def _batch(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, labels: Tensor | None = None
 ) -> Batch:
-    values, table = _array(scores), _array(transitions)
-    return Batch(
-        values if values.ndim == 3 else values[:, None],
-        table if table.ndim == 2 else table.reshape(-1, len(table)),
-        _array(offsets),
-        NO_MASK if mask is None else _array(mask),
-        NO_LABELS if labels is None else _array(labels),
-        table.ndim - 1,
-    )
-
-
-@functools.cache
-def tile_for(size: int, itemsize: int) -> Tile:
-    """The vector for rows of `size` numbers, as a tuple with an item for each cache line that it fills.
-
-    Numba compiles for the tuple's length. Wider rows take several vectors, of a length that wastes little.
-    """
-    if itemsize == 8:
-        return (0, 0)
-    lines = -(-size * itemsize // LINE_BYTES)
-    if lines <= _MOST_LINES:
-        return (0,) * lines
-    return (0,) * min(_MOST_LINES, max(2, _MOST_LINES - 1), key=lambda choice: -lines % choice)
-
-
-def _split(batch: Batch, cost: float) -> list[int]:
-    # Each token also costs about as much as 600 transitions, however few labels there are.
-    return split_rows(batch.offsets, cost * len(batch.scores) * (600 + batch.transitions.size))
+    return arrays.make_batch(_array(scores), _array(transitions), _array(offsets), _optional(mask), _optional(labels))

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchlinear.compiler import helper, integer, jit
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
@@ -30,7 +31,6 @@ from torchlinear.kernels.cpu.batch import (
     subtract_gold,
     zigzag,
 )
-from torchlinear.kernels.cpu.jit import helper, integer, jit
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
@@ -67,6 +67,7 @@ class Workspace(NamedTuple):
     factors: Array  # [T,W], which the backward sweep turns into ratios
     reached: Array  # [2,W]: positive where a legal path arrives, for this token and the last
     rows: Array  # [T]
+    peaks: Array  # float64 [T]
 
 
 @jit
@@ -84,6 +85,7 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
         aligned_rows(like, longest, width),
         aligned_rows(like, integer(2), width),
         np.empty(longest, np.int64),
+        np.empty(longest, np.float64),
     )
     steps = np.empty(longest, np.uint32)
     for step in range(longest):
@@ -93,7 +95,7 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
         if results.values[sequence] == 0:
             continue
         length = find_rows(batch, sequence, work.rows)
-        value = _forward(zero, batch, work, length) - gold_score(batch, work.rows, length)
+        value = _forward(zero, batch, work, length) - gold_score(batch, work.rows, work.peaks, length)
         if batch.labels.size and value < SMALL_LOSS:
             value = _small_loss(zero, batch, work, length)
         if not math.isfinite(value):
@@ -161,7 +163,7 @@ def _product(zero: Lanes, vectors: Array, row: int, table: Array, column: int) -
 
 @helper
 def _forward(zero: Lanes, batch: Batch, work: Workspace, length: int) -> float:
-    """Return log Z, or NaN if the guard fails."""
+    """Return log Z less the peaks, or NaN if the guard fails."""
     scores, size, floor = batch.scores, batch.scores.shape[2], floor_of(batch.scores)
     lowest, one = fill(zero, -math.inf), zero + 1.0
     log_z, product, scale = 0.0, 1.0, one
@@ -170,7 +172,7 @@ def _forward(zero: Lanes, batch: Batch, work: Workspace, length: int) -> float:
         high, mass = lowest, zero
         for column in range(0, size, lane_count(zero)):
             high = maximum(high, load_some(lowest, scores, (row, 0, column), size - column))
-        top = largest(high)
+        work.peaks[step] = top = largest(high)
         for offset in range(0, size, lane_count(zero)):
             column = zigzag(offset, work.table.shape[1] - lane_count(zero), step)
             exponent = load_some(lowest, scores, (row, 0, column), size - column) - top
@@ -189,7 +191,7 @@ def _forward(zero: Lanes, batch: Batch, work: Workspace, length: int) -> float:
         if not norm > floor:
             return math.nan
         scale = one / norm
-        log_z += top + work.shifts[place]
+        log_z += work.shifts[place]
         product *= norm
         if not 1e-100 < product < 1e100:
             log_z += math.log(product)

@@ -12,8 +12,8 @@ import math
 
 import numpy as np
 
+from torchlinear.compiler import helper, integer, jit
 from torchlinear.kernels.cpu.batch import Array, Batch, aligned_rows, find_rows, hand_over, top_transition
-from torchlinear.kernels.cpu.jit import helper, integer, jit
 from torchlinear.kernels.cpu.lanes import blank, lane_count, load, store, total, where
 from torchlinear.kernels.cpu.lattice import edge_scores, source, sources, state_scores, targets
 from torchlinear.kernels.cpu.log_space import (
@@ -77,10 +77,10 @@ def _find_means(batch: Batch, direction: Batch, work: Workspace, length: int, ar
                 for entry in sources(batch, lattice, step):
                     row, previous, history = source(batch, lattice, step, target, entry)
                     share = shares(zero, batch, work, step, target, entry, column)
-                    slope = edge_scores(zero, direction, lattice.rows[step], previous, history, column)
+                    slope = edge_scores(zero, direction, lattice.rows[step], 0.0, previous, history, column)
                     mean += where(share > 0.0, share * (slope + means[row, previous]), 0.0)
                 store(arriving, (target, column), mean)
-                store(means, (target, column), mean + state_scores(zero, direction, lattice, step, target, column))
+                store(means, (target, column), mean + state_scores(zero, direction, lattice, step, 0.0, target, column))
 
 
 @helper
@@ -126,7 +126,7 @@ def _backward(
                 for column in range(0, size, lane_count(zero)):
                     share = shares(zero, batch, work, step, target, entry, column)
                     flow = share * load(zero, work.marginals, (target, column))
-                    slope = edge_scores(zero, direction, token, previous, history, column) + means[row, previous]
+                    slope = edge_scores(zero, direction, token, 0.0, previous, history, column) + means[row, previous]
                     surplus = slope - load(zero, arriving, (target, column))
                     change = share * load(zero, changes, (target, column)) + where(flow > 0.0, flow * surplus, 0.0)
                     credit_edges(batch, token, previous, history, column, change, by_row, counts)

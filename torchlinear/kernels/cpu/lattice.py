@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.kernels.cpu.batch import Array, Batch, score_row
-from torchlinear.kernels.cpu.jit import helper, integer, jit
+from torchlinear.compiler import helper, integer, jit
+from torchlinear.kernels.cpu.batch import FAR, Array, Batch, score_row
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     fill,
     flag_bits,
     lane_count,
+    largest,
     load_some,
     lowest_bit,
     maximum,
@@ -30,6 +31,7 @@ from torchlinear.kernels.cpu.lanes import (
 
 class Lattice(NamedTuple):
     rows: Array  # [T]: the live rows of the scores
+    peaks: Array  # float64 [T]
     labels: Array  # the live labels of all levels; token t is level t + 2
     starts: Array  # [T+5]: each level's first entry in `labels`
 
@@ -46,7 +48,7 @@ class Ways(NamedTuple):
 @jit
 def new_lattice(size: int, longest: int) -> Lattice:
     labels = np.empty(longest * size + 4, np.uint32)
-    return Lattice(np.empty(longest, np.int64), labels, np.empty(longest + 5, np.int64))
+    return Lattice(np.empty(longest, np.int64), np.empty(longest, np.float64), labels, np.empty(longest + 5, np.int64))
 
 
 @jit
@@ -64,7 +66,7 @@ def most_states(batch: Batch, lattice: Lattice) -> int:
 
 @helper
 def find_labels(zero: Lanes, batch: Batch, lattice: Lattice, length: int) -> bool:
-    """List the live labels of the tokens in `lattice.rows`. Return False if a score is NaN or +inf."""
+    """List the live labels and the peaks of the tokens in `lattice.rows`. Return False if a score is NaN or +inf."""
     size, lowest, faults = batch.scores.shape[2], fill(zero, -math.inf), zero
     entry = 0
     for level in range(length + 4):
@@ -74,20 +76,32 @@ def find_labels(zero: Lanes, batch: Batch, lattice: Lattice, length: int) -> boo
             entry += 1
             continue
         first, last = (size, size) if level == 2 else (0, size - 1)
+        peak = lowest
         for column in range(0, size, lane_count(zero)):
             high = lowest
             for previous in range(score_row(batch, first), score_row(batch, last) + 1):
                 values = load_some(lowest, batch.scores, (lattice.rows[level - 2], previous, column), size - column)
                 high = maximum(high, values)
                 faults += where(values < math.inf, zero, 1.0)
-            bits = flag_bits(high > -math.inf)
+            peak, bits = maximum(peak, high), flag_bits(high > -math.inf)
             while bits:
                 lattice.labels[entry] = column + lowest_bit(bits)
                 entry += 1
                 bits &= bits - 1
+        lattice.peaks[level - 2] = largest(peak) if entry > lattice.starts[level] else 0.0
     lattice.starts[length + 4] = entry
     clean: bool = total(faults) == 0
     return clean
+
+
+@helper
+def lower_peak(batch: Batch, lattice: Lattice, step: int, top: float) -> bool:
+    """If a step's best state, at `top`, is far below the token's peak, move the peak there. Say whether it moved."""
+    moves: bool = -math.inf < top < -FAR
+    if moves:
+        # A peak must be exact in the scores' dtype, since that is the dtype in which it may be subtracted.
+        lattice.peaks[step] = batch.scores.dtype.type(lattice.peaks[step] + top)
+    return moves
 
 
 @helper
@@ -124,12 +138,12 @@ def scores_on_edges(batch: Batch) -> bool:
 
 
 @helper
-def edge_scores(zero: Lanes, batch: Batch, token: int, previous: int, history: int, column: int) -> Lanes:
+def edge_scores(zero: Lanes, batch: Batch, token: int, peak: float, previous: int, history: int, column: int) -> Lanes:
     """What the edges out of a state add, for the labels from `column` on, at the row `token` of the scores."""
     lowest, count = fill(zero, -math.inf), batch.scores.shape[2] - column
     values = load_some(lowest, batch.transitions, (history, column), count)
     if scores_on_edges(batch):
-        values += load_some(lowest, batch.scores, (token, previous, column), count)
+        values += load_some(lowest, batch.scores, (token, previous, column), count) - peak
     return values
 
 
@@ -140,12 +154,14 @@ def state_row(batch: Batch, lattice: Lattice, target: int) -> int:
 
 
 @helper
-def state_scores(zero: Lanes, batch: Batch, lattice: Lattice, step: int, target: int, column: int) -> Lanes:
+def state_scores(
+    zero: Lanes, batch: Batch, lattice: Lattice, step: int, peak: float, target: int, column: int
+) -> Lanes:
     """What the states of the row `target` add, whichever way leads to them."""
     if scores_on_edges(batch):
         return zero
     place = lattice.rows[step], state_row(batch, lattice, target), column
-    return load_some(fill(zero, -math.inf), batch.scores, place, batch.scores.shape[2] - column)
+    return load_some(fill(zero, -math.inf), batch.scores, place, batch.scores.shape[2] - column) - peak
 
 
 @helper
@@ -164,7 +180,7 @@ def find_ways(
             origin, previous, history = source(batch, lattice, step, target, entry)
             weight = np.float64(alpha[origin, previous]) + batch.transitions[history, label]
             if scores_on_edges(batch) and not stops:
-                weight += batch.scores[lattice.rows[step], previous, label]
+                weight += batch.scores[lattice.rows[step], previous, label] - lattice.peaks[step]
             if weight > top:
                 best, top = count, weight
             ways.weights[count], ways.rows[count] = weight, origin

@@ -9,6 +9,7 @@ to their terms in that sum. This serves paired scores at second order, and whate
 import math
 from typing import NamedTuple
 
+from torchlinear.compiler import helper, integer, jit
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
@@ -22,7 +23,6 @@ from torchlinear.kernels.cpu.batch import (
     subtract_gold,
     top_transition,
 )
-from torchlinear.kernels.cpu.jit import helper, integer, jit
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
@@ -44,6 +44,7 @@ from torchlinear.kernels.cpu.lattice import (
     entries,
     find_labels,
     find_ways,
+    lower_peak,
     most_states,
     new_lattice,
     new_ways,
@@ -66,8 +67,8 @@ class Workspace(NamedTuple):
     lattice: Lattice
     ways: Ways
     alpha: Array  # recentred at each step
-    peaks: Array  # the largest term of each state's sum
-    inverses: Array  # 1 / the sum of exp(term - peak), or 0 if no way leads there
+    maxima: Array  # the largest term of each state's sum
+    inverses: Array  # 1 / the sum of exp(term - maximum), or 0 if no way leads there
     marginals: Array
 
 
@@ -77,8 +78,8 @@ def new_workspace(batch: Batch, start: int, stop: int) -> Workspace:
     lattice, ways = new_lattice(size, most_rows(batch, start, stop)), new_ways(len(batch.transitions))
     like = ways.weights.reshape(1, -1)
     rows, width = most_states(batch, lattice), padded(size + 1, blank(like, TILE))
-    alpha, peaks = aligned_rows(like, rows, width), aligned_rows(like, rows, width)
-    return Workspace(lattice, ways, alpha, peaks, aligned_rows(like, rows, width), aligned_rows(like, rows, width))
+    alpha, maxima = aligned_rows(like, rows, width), aligned_rows(like, rows, width)
+    return Workspace(lattice, ways, alpha, maxima, aligned_rows(like, rows, width), aligned_rows(like, rows, width))
 
 
 @jit
@@ -90,8 +91,9 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results) -> N
         if not math.isnan(results.values[sequence]):
             continue
         length = find_rows(batch, sequence, rows)
-        gold = gold_score(batch, rows, length)
-        value = (forward(batch, work, length) if sound else math.nan) - (0.0 if gold == -math.inf else gold)
+        log_z = forward(batch, work, length) if sound else math.nan
+        gold = gold_score(batch, rows, work.lattice.peaks, length)
+        value = log_z - (0.0 if gold == -math.inf else gold)
         if gold == -math.inf and value < math.inf:  # NaN stays
             value = math.inf
         if batch.labels.size and value < _SMALL_LOSS:
@@ -121,41 +123,54 @@ def spoil(rows: Array, length: int, gradient: Array, counts: Array) -> None:
 
 @helper
 def forward(batch: Batch, work: Workspace, length: int) -> float:
-    """Build the lattice of the rows in `work.lattice.rows`, sweep it, and return log Z."""
-    lattice, alpha, size = work.lattice, work.alpha, batch.scores.shape[2]
-    zero = blank(alpha, TILE)
-    if not find_labels(zero, batch, lattice, length):
+    """Build the lattice of the rows in `work.lattice.rows`, sweep it, and return log Z less the peaks."""
+    size, zero = batch.scores.shape[2], blank(work.alpha, TILE)
+    if not find_labels(zero, batch, work.lattice, length):
         return math.nan
-    log_z = shift = alpha[0, size] = 0.0
+    log_z = shift = top = work.alpha[0, size] = 0.0
     for step in range(length):
-        token, top = lattice.rows[step], -math.inf
-        for target in targets(batch, lattice, step):
-            for column in range(0, size, lane_count(zero)):
-                peak, sums = fill(zero, -math.inf), zero
-                for entry in sources(batch, lattice, step):
-                    row, previous, history = source(batch, lattice, step, target, entry)
-                    terms = edge_scores(zero, batch, token, previous, history, column) + alpha[row, previous]
-                    peak = maximum(peak, terms)
-                peak = where(peak > -math.inf, peak, 0.0)
-                for entry in sources(batch, lattice, step):
-                    row, previous, history = source(batch, lattice, step, target, entry)
-                    sums += exp(
-                        edge_scores(zero, batch, token, previous, history, column) + alpha[row, previous] - peak
-                    )
-                store(work.peaks, (target, column), peak)
-                store(work.inverses, (target, column), where(sums > 0.0, 1.0 / sums, 0.0))
-                scores = state_scores(zero, batch, lattice, step, target, column)
-                store(alpha, (target, column), where(sums > 0.0, peak - shift + scores, -math.inf))
-            for entry in entries(lattice, step + 2):
-                label = lattice.labels[entry]
-                if alpha[target, label] > -math.inf:
-                    alpha[target, label] -= math.log(work.inverses[target, label])
-                    if alpha[target, label] > top:
-                        top = alpha[target, label]
+        for attempt in range(2):
+            top = _advance(zero, batch, work, step, shift)
+            if attempt or not lower_peak(batch, work.lattice, step, top):
+                break
         if top == -math.inf:
             return top
         log_z, shift = log_z + shift, top
     return log_z + weigh_ways(batch, work, length, integer(0), size)[1]
+
+
+@helper
+def _advance(zero: Lanes, batch: Batch, work: Workspace, step: int, shift: float) -> float:
+    """Fill in the states of one token, less `shift`, and return the best."""
+    lattice, alpha, top = work.lattice, work.alpha, -math.inf
+    for target in targets(batch, lattice, step):
+        for column in range(0, batch.scores.shape[2], lane_count(zero)):
+            high, sums = fill(zero, -math.inf), zero
+            for entry in sources(batch, lattice, step):
+                high = maximum(high, _terms(zero, batch, work, step, target, entry, column))
+            high = where(high > -math.inf, high, 0.0)
+            for entry in sources(batch, lattice, step):
+                sums += exp(_terms(zero, batch, work, step, target, entry, column) - high)
+            store(work.maxima, (target, column), high)
+            store(work.inverses, (target, column), where(sums > 0.0, 1.0 / sums, 0.0))
+            scores = state_scores(zero, batch, lattice, step, lattice.peaks[step], target, column)
+            store(alpha, (target, column), where(sums > 0.0, high - shift + scores, -math.inf))
+        for entry in entries(lattice, step + 2):
+            label = lattice.labels[entry]
+            if alpha[target, label] > -math.inf:
+                alpha[target, label] -= math.log(work.inverses[target, label])
+                if alpha[target, label] > top:
+                    top = alpha[target, label]
+    return top
+
+
+@helper
+def _terms(zero: Lanes, batch: Batch, work: Workspace, step: int, target: int, entry: int, column: int) -> Lanes:
+    """For the states of the row `target` from `column` on: the log weight of the paths that come by way of `entry`."""
+    lattice = work.lattice
+    row, previous, history = source(batch, lattice, step, target, entry)
+    edges = edge_scores(zero, batch, lattice.rows[step], lattice.peaks[step], previous, history, column)
+    return edges + work.alpha[row, previous]
 
 
 @helper
@@ -177,9 +192,8 @@ def weigh_ways(batch: Batch, work: Workspace, step: int, row: int, label: int) -
 @helper
 def shares(zero: Lanes, batch: Batch, work: Workspace, step: int, target: int, entry: int, column: int) -> Lanes:
     """For the states of the row `target` from `column` on: the probability of having come by way of `entry`."""
-    row, previous, history = source(batch, work.lattice, step, target, entry)
-    terms = edge_scores(zero, batch, work.lattice.rows[step], previous, history, column) + work.alpha[row, previous]
-    return exp(terms - load(zero, work.peaks, (target, column))) * load(zero, work.inverses, (target, column))
+    terms = _terms(zero, batch, work, step, target, entry, column)
+    return exp(terms - load(zero, work.maxima, (target, column))) * load(zero, work.inverses, (target, column))
 
 
 @helper

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchlinear.compiler import helper, integer, jit
 from torchlinear.kernels.cpu import best_paths, first_order, log_space
 from torchlinear.kernels.cpu.batch import Array, Batch, Results, Tile, gold_score, score_row, subtract_gold
-from torchlinear.kernels.cpu.jit import helper, integer, jit
 from torchlinear.kernels.cpu.lanes import LINE_BYTES, blank, lane_count, load_some, store_some
 from torchlinear.kernels.cpu.viterbi import decode
 from torchlinear.kernels.online import (
@@ -50,6 +50,7 @@ class _Workspace(NamedTuple):
     best: Array  # [1,T]
     top: Array  # [1,1]: the score of `best`
     steps: Array  # 0 to T-1
+    no_peaks: Array  # [T]: zeros
 
 
 def learn(chunk: Chunk, structure: Structure, rule: Rule, learner: Learner, sequences: Array) -> bool:
@@ -96,6 +97,7 @@ def _new_workspace(structure: Structure, length: int, num_outputs: int) -> _Work
         np.empty((1, length), np.int64),
         np.empty((1, 1), dtype),
         np.arange(length),
+        np.zeros(length),
     )
 
 
@@ -124,7 +126,7 @@ def _learn(
         if length == 0 or weight == 0:
             continue
         _fill_scores(chunk, structure, rule, learner, work, rows)
-        loss, wrong = -gold_score(batch, work.steps, length), 0
+        loss, wrong = -gold_score(batch, work.steps, work.no_peaks, length), 0
         if not math.isfinite(loss):
             return done
         results.values[0], work.top[0, 0] = math.nan, -math.inf
@@ -260,7 +262,7 @@ def _compare_paths(work: _Workspace, length: int, gold: float) -> tuple[float, i
     predicted = Batch(batch.scores, batch.transitions, batch.offsets, batch.mask, work.best[0], batch.order)
     subtract_gold(predicted, work.steps, length, -1.0, work.results.gradient, work.counts)
     subtract_gold(batch, work.steps, length, 1.0, work.results.gradient, work.counts)
-    return gold_score(predicted, work.steps, length) - gold, wrong
+    return gold_score(predicted, work.steps, work.no_peaks, length) - gold, wrong
 
 
 @helper

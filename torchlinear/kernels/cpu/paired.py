@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchlinear.compiler import helper, integer, jit
 from torchlinear.kernels.cpu.batch import (
+    FAR,
     Array,
     Batch,
     Results,
@@ -23,8 +25,8 @@ from torchlinear.kernels.cpu.batch import (
     most_rows,
     padded,
     subtract_gold,
+    token_peak,
 )
-from torchlinear.kernels.cpu.jit import helper, integer, jit
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
@@ -54,6 +56,7 @@ class Workspace(NamedTuple):
     reached: Array  # [2,W]: positive where a legal path arrives, for this token and the last
     stops: Array  # [1,W]: the stop weights
     rows: Array  # [T]
+    peaks: Array  # float64 [T]
 
 
 @jit
@@ -69,6 +72,7 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
         aligned_rows(like, integer(2), width),
         aligned_rows(like, integer(1), width),
         np.empty(longest, np.int64),
+        np.empty(longest, np.float64),
     )
     for label in range(width):
         work.stops[0, label] = like[label, size] if label < size else 0.0
@@ -76,7 +80,7 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
         if results.values[sequence] == 0:
             continue
         length = find_rows(batch, sequence, work.rows)
-        value = _forward(zero, batch, work, length) - gold_score(batch, work.rows, length)
+        value = _forward(zero, batch, work, length) - gold_score(batch, work.rows, work.peaks, length)
         if batch.labels.size and value < SMALL_LOSS:
             value = _small_loss(batch, work, length)
         if not math.isfinite(value):
@@ -96,7 +100,7 @@ def _product(zero: Lanes, batch: Batch, work: Workspace, step: int, column: int)
     size, token = batch.scores.shape[2], work.rows[step]
     high = reachable = fill(zero, -math.inf)
     for previous in range(size):
-        edges = edge_scores(zero, batch, token, previous, previous, column)
+        edges = edge_scores(zero, batch, token, work.peaks[step], previous, previous, column)
         store(work.matrices, (step * size + previous, column), edges)
         high = maximum(high, edges)
         if work.reached[(step - 1) & 1, previous] > 0:
@@ -112,18 +116,19 @@ def _product(zero: Lanes, batch: Batch, work: Workspace, step: int, column: int)
 
 @helper
 def _forward(zero: Lanes, batch: Batch, work: Workspace, length: int) -> float:
-    """Return log Z, or NaN if the guard fails."""
+    """Return log Z less the peaks, or NaN if the guard fails."""
     size, floor = batch.scores.shape[2], floor_of(batch.scores)
     log_z, norm = 0.0, 1.0
     for step in range(length):
         high, mass = fill(zero, -math.inf), zero
+        work.peaks[step] = token_peak(zero, batch, work.rows[step], step)
         for column in range(0, size, lane_count(zero)):
             if step:
                 incoming, exponent, reachable = _product(zero, batch, work, step, column)
                 if reachable & flag_bits(incoming < floor):
                     return math.nan
             else:
-                exponent = edge_scores(zero, batch, work.rows[0], size, size, column)
+                exponent = edge_scores(zero, batch, work.rows[0], work.peaks[0], size, size, column)
                 incoming = where(exponent > -math.inf, zero + 1.0, 0.0)
             if step == length - 1:
                 exponent += load(zero, work.stops, (0, column))
@@ -138,7 +143,7 @@ def _forward(zero: Lanes, batch: Batch, work: Workspace, length: int) -> float:
             store(work.forward, (step, column), incoming * factor)
             store(work.factors, (step, column), where(incoming > 0.0, factor, 0.0))
         norm = total(mass)
-        if not norm > floor:
+        if not (norm > floor and top > -FAR):
             return math.nan
         log_z += top + math.log(norm)
     return log_z

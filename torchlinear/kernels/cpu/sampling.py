@@ -2,8 +2,8 @@
 
 import math
 
+from torchlinear.compiler import jit
 from torchlinear.kernels.cpu.batch import Array, Batch, find_rows, top_transition
-from torchlinear.kernels.cpu.jit import jit
 from torchlinear.kernels.cpu.lanes import blank
 from torchlinear.kernels.cpu.log_space import TILE, forward, new_workspace, weigh_ways
 

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from torchlinear.compiler import helper
 from torchlinear.kernels.cpu.batch import Array
-from torchlinear.kernels.cpu.jit import helper
 from torchlinear.kernels.cpu.lanes import Lanes, doubles, flag_bits, lane_count, lane_numbers, load, store, total, where
 
 # Below this loss, log Z - gold would be mostly rounding error, and the loss is computed from `odds` instead.

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchlinear.compiler import helper, integer, jit
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
@@ -30,7 +31,6 @@ from torchlinear.kernels.cpu.batch import (
     top_transition,
     used_columns,
 )
-from torchlinear.kernels.cpu.jit import helper, integer, jit
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
@@ -84,7 +84,7 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
         if results.values[sequence] == 0 or not find_labels(zero, batch, lattice, length):
             continue
         value = _forward(zero, batch, lattice, work, length) + top * (length + 1)
-        value -= gold_score(batch, lattice.rows, length)
+        value -= gold_score(batch, lattice.rows, lattice.peaks, length)
         if batch.labels.size and value < SMALL_LOSS:
             value = _small_loss(zero, batch, lattice, work, length)
         if not math.isfinite(value):
@@ -136,14 +136,14 @@ def _product(zero: Lanes, vector: Array, live: Array, table: Array, first: int, 
 
 @helper
 def _forward(zero: Lanes, batch: Batch, lattice: Lattice, work: Workspace, length: int) -> float:
-    """Return log Z without the transitions' shift, or NaN if the guard fails. Start the backward sweep's ratios."""
+    """Return log Z less the peaks and the transitions' shift, or NaN if the guard fails. Start the ratios."""
     size, floor, lowest = batch.scores.shape[2], floor_of(batch.scores), fill(zero, -math.inf)
     log_z, norm = 0.0, 1.0
     work.incoming[0, size] = 1.0
     for step in range(length + 2):
         first, last = lattice.starts[step], lattice.starts[step + 1]
         live, mass = lattice.labels[first:last], zero
-        log_z += _fill_factors(batch, lattice, work, step, norm)
+        _fill_factors(batch, lattice, work, step, norm)
         incoming, factors = work.incoming[first:last], work.factors[0][first:last]
         for target in entries(lattice, step + 1):
             middle, forward = lattice.labels[target], work.forward[target]
@@ -171,18 +171,14 @@ def _forward(zero: Lanes, batch: Batch, lattice: Lattice, work: Workspace, lengt
 
 
 @helper
-def _fill_factors(batch: Batch, lattice: Lattice, work: Workspace, level: int, norm: float) -> float:
-    """Exponentiate the scores of a level's labels, over `norm`. Return the shift that keeps them at most 1."""
+def _fill_factors(batch: Batch, lattice: Lattice, work: Workspace, level: int, norm: float) -> None:
+    """Exponentiate the scores of a level's labels, less their peak, over `norm`."""
     if level < 2:
         work.factors[0, level] = 1 / norm
-        return 0.0
-    scores, top = batch.scores[lattice.rows[level - 2], 0], -math.inf
+        return
+    scores = batch.scores[lattice.rows[level - 2], 0]
     for entry in entries(lattice, level):
-        if scores[lattice.labels[entry]] > top:
-            top = scores[lattice.labels[entry]]
-    for entry in entries(lattice, level):
-        work.factors[0, entry] = math.exp(scores[lattice.labels[entry]] - top) / norm
-    return top
+        work.factors[0, entry] = math.exp(scores[lattice.labels[entry]] - lattice.peaks[level - 2]) / norm
 
 
 @helper

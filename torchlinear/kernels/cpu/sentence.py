@@ -5,8 +5,8 @@ For a sentence, making tensors and choosing a back end, a plan and threads cost 
 
 import numpy as np
 
+from torchlinear.kernels.cpu.arrays import tile_for
 from torchlinear.kernels.cpu.batch import NO_LABELS, NO_MASK, Array, Batch
-from torchlinear.kernels.cpu.chain import tile_for
 from torchlinear.kernels.cpu.sparse import Rows, multiply
 from torchlinear.kernels.cpu.viterbi import decode
 

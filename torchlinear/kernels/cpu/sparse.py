@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlinear.kernels.cpu.jit import helper, jit
+from torchlinear.compiler import helper, jit
 from torchlinear.kernels.cpu.lanes import LINE_BYTES, blank, lane_count, load_some, store_some
 from torchlinear.kernels.cpu.threads import run_parts, split_rows
 

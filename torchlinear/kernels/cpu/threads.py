@@ -1,4 +1,4 @@
-"""Run a kernel over ranges of its work, on `torch.get_num_threads()` threads.
+"""Run a kernel over ranges of its work, on as many threads as torch uses, or without torch on all cores.
 
     bounds = split_rows(offsets, cost)            # or split_evenly(count, cost)
     totals = np.zeros(len(bounds) - 1)            # one slot for each part, added up afterwards
@@ -14,13 +14,13 @@ import ctypes
 import functools
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 # Costs are rough nanoseconds on one core. Handing a part to another thread takes some tens of microseconds.
@@ -29,11 +29,20 @@ _FORKED_WITHOUT_EXEC = 0x40
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
+def thread_count() -> int:
+    """`torch.get_num_threads()` if torch is loaded; else `$OMP_NUM_THREADS`, or the cores that this process may use."""
+    if (torch := sys.modules.get("torch")) is not None:
+        return int(torch.get_num_threads())
+    if (setting := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(setting):
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def count_parts(cost: float) -> int:
     """How many threads are worth using for work of about `cost` nanoseconds."""
     if cost < 2 * _SMALLEST_PART:
         return 1
-    return min(torch.get_num_threads(), int(cost // _SMALLEST_PART))
+    return min(thread_count(), int(cost // _SMALLEST_PART))
 
 
 def split_evenly(count: int, cost: float) -> list[int]:
@@ -72,9 +81,9 @@ def run_parts(kernel: Callable[..., object], bounds: Sequence[int], *arguments: 
         except BaseException as error:
             errors.append(error)
 
-    threads = torch.get_num_threads()
+    threads = thread_count()
     if threads > 1:
-        _launcher(os.getpid())(work, threads)
+        _launcher(os.getpid(), "torch" in sys.modules)(work, threads)
     # With one thread this is all the work; otherwise nothing is left.
     work()
     if errors:
@@ -82,9 +91,9 @@ def run_parts(kernel: Callable[..., object], bounds: Sequence[int], *arguments: 
 
 
 @functools.cache
-def _launcher(process: int) -> Callable[[Callable[..., None], int], None]:
+def _launcher(process: int, has_torch: bool) -> Callable[[Callable[..., None], int], None]:
     """A function that runs `work` on several threads. Threads do not survive a fork, so each process has its own."""
-    parallel = _find_openmp()
+    parallel = _find_openmp() if has_torch else None
     if parallel is not None:
         return lambda work, threads: parallel(_Task(work), None, threads, 0)
     pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchlinear")
@@ -100,13 +109,13 @@ def _launcher(process: int) -> Callable[[Callable[..., None], int], None]:
 
 
 def _find_openmp() -> Any:
-    """The entry point of torch's OpenMP runtime, or None. A forked child would wait for its parent's threads."""
+    """The entry point of torch's OpenMP runtime, or None. A forked child might wait for its parent's threads."""
     try:
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
         # Some sandboxes report no flags at all, and there any worker may be a forked one.
         if flags & _FORKED_WITHOUT_EXEC or (not flags and multiprocessing.parent_process() is not None):
             return None
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(sys.modules["torch._C"].__file__).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlinear.kernels.cpu.jit import helper, jit_reordering
+from torchlinear.compiler import helper, jit_reordering
 from torchlinear.kernels.cpu.threads import run_parts, split_evenly
 from torchlinear.kernels.vector_reference import DECAY, TINY
 

@@ -9,7 +9,9 @@ import math
 
 import numpy as np
 
+from torchlinear.compiler import helper, jit
 from torchlinear.kernels.cpu.batch import (
+    FAR,
     IGNORE,
     Array,
     Batch,
@@ -21,7 +23,6 @@ from torchlinear.kernels.cpu.batch import (
     top_transition,
     zigzag,
 )
-from torchlinear.kernels.cpu.jit import helper, jit
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
@@ -98,19 +99,33 @@ def _max_product(zero: Lanes, best: Array, step: int, table: Array, column: int)
 def _forward(zero: Lanes, batch: Batch, table: Array, rows: Array, length: int, best: Array) -> float:
     """Fill `best`, recentred at each step, and return what was subtracted: NaN if a score is NaN or +inf."""
     size, lowest = batch.scores.shape[2], fill(zero, -math.inf)
-    faults, high, subtracted = zero, zero, 0.0
+    faults, subtracted = zero, 0.0
+    shift = top = total(zero)
     for step in range(length):
-        # The last step's maximum is not needed until this step's is done, so the two overlap.
-        shift, high = largest(high), lowest
-        subtracted += shift
-        for offset in range(0, size, lane_count(zero)):
-            column = zigzag(offset, table.shape[1] - lane_count(zero), step)
-            incoming = _max_product(zero, best, step - 1, table, column) if step else load(zero, table, (size, column))
+        high = lowest
+        for column in range(0, size, lane_count(zero)):
             scores = load_some(lowest, batch.scores, (rows[step], 0, column), size - column)
             faults += where(scores < math.inf, zero, math.nan)
-            values = incoming - shift + scores
-            high = maximum(high, values)
-            store(best, (step, column), values)
+            high = maximum(high, scores)
+        peak = largest(high)
+        for attempt in range(2):
+            high = lowest
+            for offset in range(0, size, lane_count(zero)):
+                column = zigzag(offset, table.shape[1] - lane_count(zero), step)
+                inflow = (
+                    _max_product(zero, best, step - 1, table, column) if step else load(zero, table, (size, column))
+                )
+                scores = load_some(lowest, batch.scores, (rows[step], 0, column), size - column)
+                values = inflow - shift + where(scores > -math.inf, scores - peak, lowest)
+                high = maximum(high, values)
+                store(best, (step, column), values)
+            # This maximum is not needed until the next step's product is done, so the two overlap.
+            top = largest(high)
+            if attempt or not -math.inf < top < -FAR:
+                break
+            peak += top
+        subtracted += np.float64(shift) + peak
+        shift = top
     return float(subtracted + total(faults))
 
 

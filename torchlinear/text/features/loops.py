@@ -6,14 +6,13 @@ ends. Casts to uint64 spare Numba's test for a negative index.
 N rows, B sentences, L template lines, V views.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-Loop = TypeVar("Loop", bound=Callable[..., Any])
+from torchlinear.compiler import jit
+
 Array = NDArray[Any]
 
 # The fields of a template piece, as `spell` reads them.
@@ -22,14 +21,7 @@ _CELLS_PER_TOKEN = 8
 _MAX_CELLS = 1 << 26
 
 
-def _compiled(loop: Loop) -> Loop:
-    try:
-        return cast(Loop, numba.njit(loop, nogil=True, cache=True))
-    except RuntimeError:  # No folder is writable, so there is nowhere to cache.
-        return cast(Loop, numba.njit(loop, nogil=True))
-
-
-@_compiled
+@jit
 def fingerprint(text: Array, bounds: Array, keys: Array) -> None:
     """Fill `keys` with each string's 64-bit FNV-1a hash, stirred by MurmurHash3's finaliser.
 
@@ -45,7 +37,7 @@ def fingerprint(text: Array, bounds: Array, keys: Array) -> None:
         keys[string] = key ^ (key >> shift)
 
 
-@_compiled
+@jit
 def probe(table: Array, keys: Array, ids: Array, size: int, room: int, firsts: Array) -> tuple[int, int]:
     """Look `keys` up in an open-addressed `table` [power of two, (key, id + 1)], writing `ids`.
 
@@ -70,7 +62,7 @@ def probe(table: Array, keys: Array, ids: Array, size: int, room: int, firsts: A
     return len(keys), added
 
 
-@_compiled
+@jit
 def copy_runs(source: Array, starts: Array, target: Array, places: Array, lengths: Array) -> None:
     """Copy run i, of `lengths[i]` items, from `source` at `starts[i]` to `target` at `places[i]`."""
     for run in range(len(lengths)):
@@ -78,7 +70,7 @@ def copy_runs(source: Array, starts: Array, target: Array, places: Array, length
             target[places[run] + at] = source[starts[run] + at]
 
 
-@_compiled
+@jit
 def renumber(offsets: Array, indices: Array, ids: Array, new_offsets: Array, new_indices: Array) -> None:
     """Replace each index of CSR rows by its entry in `ids`, dropping those that are -1."""
     kept = 0
@@ -91,7 +83,7 @@ def renumber(offsets: Array, indices: Array, ids: Array, new_offsets: Array, new
         new_offsets[row + 1] = kept
 
 
-@_compiled
+@jit
 def _plan_memo(
     lines: Array, pieces: Array, firsts: Array, reach: int, num_tokens: int, plans: Array, macros: Array
 ) -> int:
@@ -122,7 +114,7 @@ def _plan_memo(
     return num_cells
 
 
-@_compiled
+@jit
 def spell(
     lines: Array,
     pieces: Array,

@@ -1,12 +1,13 @@
 """How Python functions become machine code: `jit` for kernels, `helper` for the functions that kernels call.
 
 Kernels are cached on disk, in the first writable place of `$NUMBA_CACHE_DIR`, the package's `__pycache__` and the
-user's cache folder. With none of them, each process compiles for itself.
+user's cache folder. With none of them, each process compiles for itself. A process says once that it is compiling.
 """
 
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import pickle
 import re
@@ -19,6 +20,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.compiler import Compiler
 from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,13 +51,31 @@ def helper(function: Function) -> Function:
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
-    kernel = numba.njit(function, **options)
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("torchlinear's CPU kernels cannot run as plain Python: unset NUMBA_DISABLE_JIT")
+    kernel = numba.njit(function, **options, pipeline_class=_AnnouncingCompiler)
     # Numba raises RuntimeError when no cache folder can be written.
     with contextlib.suppress(RuntimeError, OSError):
         cache = FunctionCache(function)
         cache._cache_file = _CodeStore(Path(cache.cache_path), function)
         kernel._cache = cache
     return cast(Function, kernel)
+
+
+class _AnnouncingCompiler(Compiler):  # type: ignore[misc]
+    """Numba makes a compiler only for code that is not in the cache."""
+
+    def define_pipelines(self) -> Any:
+        _announce()
+        return super().define_pipelines()
+
+
+@functools.cache
+def _announce() -> None:
+    # With no logging set up, Python writes a warning's bare text to stderr.
+    logging.getLogger(__name__).warning(
+        "torchlinear: compiling for this machine. It takes some seconds, and later runs reuse the result."
+    )
 
 
 class _CodeStore:
@@ -94,13 +114,13 @@ class _CodeStore:
 
 @functools.cache
 def _digest_sources(source: Path) -> str:
-    """A hash of a module and of the modules beside it that it imports, directly or not."""
+    """A hash of a module, of the modules beside it that it imports, directly or not, and of this one."""
     texts: dict[Path, bytes] = {}
-    pending = [source]
+    pending = [source, Path(__file__)]
     while pending:
         path = pending.pop()
         if path not in texts and path.is_file():
             texts[path] = path.read_bytes()
             for statement in re.findall(rb"^(?:from|import) (?:[^(\n]*\([^)]*|.*)", texts[path], re.MULTILINE):
                 pending += [path.with_name(f"{word.decode()}.py") for word in re.findall(rb"\w+", statement)]
-    return hashlib.sha256(b"".join(texts[path] for path in sorted(texts))).hexdigest()
+    return hashlib.sha256(b"".join(texts[path] for path in sorted(texts, key=lambda path: path.name))).hexdigest()

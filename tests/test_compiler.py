@@ -4,20 +4,20 @@ import sys
 import numba
 import pytest
 
-from torchlinear.kernels.cpu import jit
+from torchlinear import compiler
 
 KERNEL = """
 from jit_callee import (
     shift,
 )
-from torchlinear.kernels.cpu.jit import jit
+from torchlinear.compiler import jit
 
 @jit
 def kernel(x):
     return shift(x)
 """
 CALLEE = """
-from torchlinear.kernels.cpu.jit import helper
+from torchlinear.compiler import helper
 
 @helper
 def shift(x):
@@ -37,7 +37,7 @@ def start(tmp_path, monkeypatch):
     def run(addend):
         (tmp_path / "jit_callee.py").write_text(CALLEE.format(addend))
         importlib.invalidate_caches()
-        jit._digest_sources.cache_clear()
+        compiler._digest_sources.cache_clear()
         kernel = importlib.import_module("jit_kernel").kernel
         answer = kernel(1)
         del sys.modules["jit_kernel"], sys.modules["jit_callee"]
@@ -48,6 +48,23 @@ def start(tmp_path, monkeypatch):
 
 def test_code_is_reused_until_a_callee_in_another_file_changes(start):
     assert [start(1), start(1), start(2)] == [(2, False), (2, True), (3, False)]
+
+
+def test_a_process_says_once_that_it_compiles_and_only_if_it_does(start, caplog):
+    def said(*addends):
+        compiler._announce.cache_clear()
+        caplog.clear()
+        for addend in addends:
+            start(addend)
+        return ["compiling" in record.message for record in caplog.records]
+
+    assert [said(1, 2), said(1, 2)] == [[True], []]
+
+
+def test_running_without_compiling_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    with pytest.raises(RuntimeError, match="NUMBA_DISABLE_JIT"):
+        compiler.jit(abs)
 
 
 def test_a_cut_cache_file_is_replaced(start, tmp_path):
