@@ -22,6 +22,7 @@ FLOORS = {
     "inference": 1,
     "models": 2,
     "training": 3,
+    "networks": 3,
     "pipeline": 4,
 }
 TOP = 5
@@ -80,6 +81,7 @@ def test_heavy_libraries_load_on_first_use(program, unloaded):
         ("estimators", "sklearn.base", "sklearn"),
         ("compat.sklearn_crfsuite", "sklearn", "sklearn"),
         ("huggingface", "transformers", "huggingface"),
+        ("networks.pretrained", "transformers", "huggingface"),
     ],
 )
 def test_a_missing_optional_library_names_its_extra(monkeypatch, module, missing, extra):

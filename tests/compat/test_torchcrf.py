@@ -75,3 +75,27 @@ def test_turns_into_a_torchlinear_crf():
     ours, theirs = (model.double() for model in twins(True))
     emissions, tags = torch.randn(2, 6, 5).double(), torch.randint(5, (2, 6))
     assert_close(ours.to_torchlinear().loss(emissions, tags, reduction="sum"), -theirs(emissions, tags))
+
+
+class Call(torch.nn.Module):
+    def __init__(self, crf, call):
+        super().__init__()
+        self.crf, self.call = crf, call
+
+    def forward(self, emissions):
+        return self.call(self.crf, emissions)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_torchscript_traces_what_returns_tensors_and_refuses_the_rest_by_name():
+    ours, theirs = twins(True)
+    example, emissions, tags = torch.randn(2, 4, 5), torch.randn(3, 7, 5), torch.randint(5, (3, 7))
+    traced = torch.jit.trace(ours, (example, tags[:2, :4]))
+    results = [(model(emissions, tags), list(model.parameters())) for model in (traced, theirs)]
+    assert_close(*[(value, torch.autograd.grad(value, weights)) for value, weights in results])
+    traced = torch.jit.trace(Call(ours, lambda crf, scores: crf.chain(scores).viterbi()), example)
+    assert traced(emissions).tolist() == theirs.decode(emissions)
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace .*viterbi"):
+        torch.jit.trace(Call(ours, lambda crf, scores: torch.tensor(crf.decode(scores))), example)
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.script .*viterbi"):
+        torch.jit.script(torch.nn.Sequential(ours))

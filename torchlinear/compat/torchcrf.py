@@ -1,5 +1,7 @@
 """pytorch-crf's interface on torchlinear's kernels: replace `from torchcrf import CRF` and change nothing else."""
 
+from typing import Any, NoReturn
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,6 +15,8 @@ from torchlinear.models.base import checked
 
 __all__ = ["CRF"]
 
+_HOW_TO_EXPORT = "trace or export a module that returns crf.chain(emissions, mask).viterbi(), which is a tensor"
+
 
 class CRF(nn.Module):
     """A CRF with the arguments, results and state dict of `torchcrf.CRF`.
@@ -20,6 +24,9 @@ class CRF(nn.Module):
     Tensors are [T,B,...] unless `batch_first`. Unlike the original it takes any mask (holes, a masked first token,
     empty rows, any dtype) and tags of -100: such positions do not exist, and their neighbours are linked.
     """
+
+    _awaits_weights = False  # made on the meta device, and not yet loaded
+    _initialised_by_transformers = False
 
     def __init__(self, num_tags: int, batch_first: bool = False) -> None:
         if num_tags <= 0:
@@ -31,6 +38,7 @@ class CRF(nn.Module):
             nn.Parameter(torch.empty(shape)) for shape in ((num_tags,), (num_tags,), (num_tags, num_tags))
         )
         self.reset_parameters()
+        self._awaits_weights = self.transitions.is_meta
 
     def reset_parameters(self) -> None:
         """Draw the weights from U(-0.1, 0.1), in the original's order, so that a seed gives the same model."""
@@ -52,6 +60,8 @@ class CRF(nn.Module):
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """Return the best tags of each sequence, one for each position that is not masked."""
+        if torch._C._is_tracing():
+            raise RuntimeError(f"torch.jit.trace would record the lists of `decode` as constants; {_HOW_TO_EXPORT}")
         chain = self.chain(emissions, mask)
         best = chain.viterbi().cpu()
         if not emissions.is_cpu and ((best == IGNORE).flatten() & chain._live().cpu()).any():
@@ -80,6 +90,30 @@ class CRF(nn.Module):
     def _table(self) -> Tensor:
         moves = torch.cat([self.transitions, self.start_transitions[None]])
         return torch.cat([moves, functional.pad(self.end_transitions, (0, 1))[:, None]], 1)
+
+    @property
+    def _is_hf_initialized(self) -> bool:
+        # transformers' `from_pretrained` builds a model on the meta device, and leaves as raw memory the weights that
+        # the checkpoint lacks, unless it knows the module's class. It reads this flag just before it would initialise
+        # them, and marks the weights that it has loaded with the same name.
+        if self._awaits_weights and not self.transitions.is_meta:
+            self._awaits_weights = False
+            for weights in self.parameters():
+                if not getattr(weights, "_is_hf_initialized", False):
+                    nn.init.uniform_(weights, -0.1, 0.1)
+        return self._initialised_by_transformers
+
+    @_is_hf_initialized.setter
+    def _is_hf_initialized(self, value: bool) -> None:
+        if not self.transitions.is_meta:
+            self._awaits_weights, self._initialised_by_transformers = False, value
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **options: Any) -> None:
+        self._awaits_weights &= prefix + "transitions" not in state_dict
+        super()._load_from_state_dict(state_dict, prefix, *rest, **options)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(f"torch.jit.script cannot compile the CRF's kernels; {_HOW_TO_EXPORT}")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_tags={self.num_tags})"

@@ -176,8 +176,8 @@ def forward_backward(
     if not eager(scores):
         if _exporting_onnx():
             return portable.forward_backward(*inputs)
-        # Under vmap a tensor does not show whether it needs a gradient.
-        results = _sweep(*inputs, recorded or marginals or transformed())
+        # Under vmap a tensor does not show whether it needs a gradient, and a trace must be the same without one.
+        results = _sweep(*inputs, recorded or marginals or transformed() or torch._C._is_tracing())
     elif recorded or torch.autograd.forward_ad._current_level >= 0:
         results = _EagerSweep.apply(*inputs, True)  # type: ignore[no-untyped-call]
     else:

@@ -1,0 +1,1 @@
+"""Neural networks that turn words into vectors. They know nothing of labels, heads or files."""
