@@ -22,12 +22,12 @@ def found(results):
 
 
 def test_words_and_entities_of_any_scheme_are_decoded_by_the_crf():
-    pipeline, text = pipeline_that_says(["O", "B-PER", "E-PER", "S-PER"], [1, 2, 3, 0]), " 😀\nLovelace, wrote notes"
+    pipeline, text = pipeline_that_says(["O", "B-PER", "E-PER", "S-PER"], [1, 2, 3, 0]), " 😀\nlovelace, wrote notes"
     words = pipeline(text)
-    assert found(words) == [("B-PER", "😀", 1, 2), ("E-PER", "Lovelace", 3, 11), ("S-PER", ",", 11, 12)]
+    assert found(words) == [("B-PER", "😀", 1, 2), ("E-PER", "lovelace", 3, 11), ("S-PER", ",", 11, 12)]
     assert [each["index"] for each in words] == [1, 2, 4]
     groups = pipeline(text, aggregation_strategy="first", ignore_labels=[])
-    assert found(groups) == [("PER", "😀\nLovelace", 1, 11), ("PER", ",", 11, 12), ("O", "wrote notes", 13, 24)]
+    assert found(groups) == [("PER", "😀\nlovelace", 1, 11), ("PER", ",", 11, 12), ("O", "wrote notes", 13, 24)]
     split = pipeline(["ada", "love lace"], is_split_into_words=True, aggregation_strategy="simple")
     assert found(split[0]) == [("PER", "ada love lace", 0, 13)]
 

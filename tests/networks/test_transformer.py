@@ -52,11 +52,14 @@ def test_each_piece_comes_from_a_window_of_its_own_sequence_with_context_on_both
     assert min((own - left).min(), (right - own).min()) >= (window - 2) // 8
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "t5"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "t5", "mobilebert"])
 def test_5000_words_get_vectors_that_no_other_sequence_changes_and_every_weight_gets_a_gradient(kind):
     tiny_encoder(kind, max_position_embeddings=64)
     encoder, splitter = pretrained.load("encoder")
-    module, sequences = TransformerVectors(encoder), [SENTENCES[0], SENTENCES[0] * 1250, [], ["ada." * 200, "notes"]]
+    module, sequences = (
+        TransformerVectors(encoder).double(),
+        [SENTENCES[0], SENTENCES[0] * 1250, [], ["ada." * 200, "notes"]],
+    )
     vectors = module(batch_of(splitter, sequences))
     assert vectors.shape == (5006, 16)
     with torch.no_grad():
@@ -105,8 +108,8 @@ def test_what_is_no_encoder_gets_one_line_with_the_remedy(tmp_path):
     tiny_encoder().save_pretrained("weights-alone")
     tiny_encoder().config.save_pretrained("no-weights")
     shutil.copy("encoder/tokenizer.json", "no-weights")
-    (tmp_path / "empty").mkdir()
-    causes = {"no/such/model": "check the name", "empty": "no config.json", "weights-alone": "no tokenizer"}
+    (tmp_path / "bare").mkdir()
+    causes = {"no/such/model": "check the name", "bare": "no config.json", "weights-alone": "no tokenizer"}
     for name, cause in (causes | {"no-weights": "model.safetensors"}).items():
         with pytest.raises((OSError, ValueError), match=f"^cannot load the encoder '{name}': .*{cause}.*$"):
             pretrained.load(name)

@@ -57,7 +57,7 @@ def encode(encoder: "PreTrainedModel", window: int, inputs: Mapping[str, object]
             raise ValueError(f"{name} cannot go with {pieces.shape[1]} pieces, which are cut into windows of {window}")
     mask = given.pop("attention_mask", None)
     live = mask.bool() if isinstance(mask, Tensor) else torch.ones(pieces.shape[:2], dtype=torch.bool)
-    sources, filled, homes = (part.to(pieces.device) for part in _cut(live, window))
+    sources, filled, homes = (part.to(pieces.device) for part in _cut(live.cpu(), window))
     tensors = {name: value.flatten(0, 1) for name, value in given.items() if isinstance(value, Tensor)}
     parts = []
     for places, attended in zip(sources.split(_WINDOWS_AT_ONCE), filled.split(_WINDOWS_AT_ONCE)):
@@ -89,17 +89,16 @@ def _cut(live: Tensor, window: int) -> tuple[Tensor, Tensor, Tensor]:
     """
     windows: list[np.ndarray] = []
     homes = np.zeros(live.numel(), dtype=np.int64)
-    for row, flags in enumerate(live.cpu().numpy()):
+    for row, flags in enumerate(live.numpy()):
         places = row * len(flags) + np.flatnonzero(flags)
         beyond = max(0, len(places) - window)
         shifts = np.linspace(0, beyond, 1 + math.ceil(beyond / ((window - 2) * 3 // 4))).round().astype(np.int64)
         ranks = np.arange(len(places))
         nearest = np.searchsorted((shifts[:-1] + shifts[1:] + window - 1) / 2, ranks)
         homes[places] = (len(windows) + nearest) * window + ranks - shifts[nearest]
-        for shift in shifts:
-            windows.append(np.r_[places[:1], places[shift + 1 : shift + window - 1], places[-1:]] if beyond else places)
-    lengths = np.array([len(places) for places in windows])
-    filled = np.arange(lengths.max(initial=window)) < lengths[:, None]
-    sources = np.zeros(filled.shape, dtype=np.int64)
-    sources[filled] = np.concatenate(windows)
-    return torch.from_numpy(sources), torch.from_numpy(filled).long(), torch.from_numpy(homes).view(live.shape)
+        if beyond:
+            windows += [np.r_[places[0], places[shift + 1 : shift + window - 1], places[-1]] for shift in shifts]
+        else:  # filled with its own padding, since encoders with convolutions read past the mask
+            windows.append(np.r_[places, row * len(flags) + np.flatnonzero(~flags)][:window])
+    sources = torch.from_numpy(np.stack(windows))
+    return sources, live.flatten()[sources].long(), torch.from_numpy(homes).view(live.shape)
