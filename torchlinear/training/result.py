@@ -12,8 +12,9 @@ class Result:
         objective: the solver's objective at the weights that the model now holds. For gradient solvers that is the
             summed NLL plus the penalty.
         iterations: how many iterations (epochs, for a mini-batch solver) were completed, before any resume too.
-        stop_reason: "converged", "max_iter", "early_stopping", "interrupted", or "line_search" when no step could
-            lower the objective although the gradient says that one should.
+        stop_reason: "converged", "max_iter", "early_stopping", "interrupted", "line_search" when no step could
+            lower the objective although the gradient says that one should, or "badly_scaled" when a numeric
+            feature's size or offset may have kept the solver from the optimum.
         history: one dict for each iteration, as in the run folder's metrics.jsonl.
         seconds: the time spent training.
         best_iteration: the iteration whose weights the model holds: the best on dev data, or else the last.

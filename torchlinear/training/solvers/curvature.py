@@ -21,10 +21,15 @@ from torch import Tensor
 
 
 class Curvature:
-    """Up to `memory` pairs (s, y) for vectors like `weights` [W], in a ring whose newest row is `newest`."""
+    """Up to `memory` pairs (s, y) for vectors like `weights` [W], in a ring whose newest row is `newest`.
 
-    def __init__(self, kernels: ModuleType, weights: Tensor, memory: int, knee: float) -> None:
-        self.kernels, self.memory, self.knee = kernels, memory, knee
+    With `units` [W], the pairs are those of weights / units.
+    """
+
+    def __init__(
+        self, kernels: ModuleType, weights: Tensor, memory: int, knee: float, units: Tensor | None = None
+    ) -> None:
+        self.kernels, self.memory, self.knee, self.units = kernels, memory, knee, units
         # Pages that are never written cost nothing, so a short run does not pay for a long memory.
         self.steps = weights.new_empty(memory, len(weights), dtype=kernels.history_dtype(weights))
         self.changes = torch.empty_like(self.steps)
@@ -40,6 +45,9 @@ class Curvature:
 
     def remember(self, weights: Tensor, trial: Tensor, gradient: Tensor, trial_gradient: Tensor, slope: Tensor) -> None:
         """Add the pair of the step from `weights` to `trial`. `slope` is what the next `direction` will get."""
+        if self.units is not None:
+            weights, trial = weights / self.units, trial / self.units
+            gradient, trial_gradient, slope = gradient * self.units, trial_gradient * self.units, slope * self.units
         slot = (self.newest + 1) % self.memory
         rows = self.rows = max(self.rows, slot + 1)
         history = self.steps[:rows], self.changes[:rows]
@@ -52,8 +60,21 @@ class Curvature:
             # Such a pair would make H indefinite. It has overwritten the oldest, if the ring was full.
             self.count, self.share = min(self.count, self.memory - 1), 0.0
 
+    def largest(self) -> float:
+        """What the newest pair proves of a convex objective: some weight's second derivative is at least this."""
+        return float(self.changes[self.newest].abs().max()) ** 2 * self.share
+
+    def steepest(self, slope: Tensor, out: Tensor, most_gain: float) -> None:
+        """Set `out` to a step down `slope` of length 1, or less if that would predict a gain above `most_gain`."""
+        slope = slope if self.units is None else slope * self.units
+        norm = max(float(slope.square().sum()) ** 0.5, 1e-30)
+        torch.mul(slope, -min(1.0, most_gain / norm) / norm, out=out)
+        if self.units is not None:
+            out *= self.units
+
     def direction(self, weights: Tensor, slope: Tensor, out: Tensor, penalized: int, orthant: bool) -> None:
         """Set `out` to -H slope. There must be a pair."""
+        slope = slope if self.units is None else slope * self.units
         steps, changes = self.steps[: self.rows], self.changes[: self.rows]
         order = torch.arange(self.newest + 1 - self.count, self.newest + 1, device=out.device) % self.memory
         triangle = self.products[order][:, order].triu()
@@ -67,6 +88,8 @@ class Curvature:
         second = torch.linalg.solve_triangular(triangle.T, rest[:, None], upper=False)[:, 0]
         amounts = torch.cat([second.new_zeros(self.rows).index_copy_(0, order, second), gamma[None]]).to(out.dtype)
         self.kernels.descend(weights, slope, steps, amounts, out, penalized, orthant)
+        if self.units is not None:
+            out *= self.units
 
     def _tensors(self) -> list[Tensor]:
         return [self.steps[: self.rows], self.changes[: self.rows], self.squares, self.products, self.projections]

@@ -30,6 +30,7 @@ from torchlinear.training.objective import Objective
 from torchlinear.training.solvers.base import Solver, Step
 from torchlinear.training.solvers.linear import add_scores, linear_model, parts
 from torchlinear.training.solvers.options import at_least
+from torchlinear.training.solvers.scales import converged_if_in_scale
 
 __all__ = ["GIS"]
 
@@ -57,7 +58,9 @@ class GIS(Solver):
         super().start(objective)
         self._model = linear_model(objective.model, "GIS")
         _refuse_negative_features(objective)
-        self._empirical = empirical_counts(objective).double()
+        # The steps are worked out in float64, which Apple's GPUs lack.
+        self._device = torch.device("cpu") if objective.device.type == "mps" else objective.device
+        self._empirical = self._exact(empirical_counts(objective))
         self._strengths = torch.zeros_like(self._empirical)
         self._strengths[: objective.num_penalized] = 2 * objective.penalty.l2
         self._active = (self._empirical > 0) | (self._strengths > 0)
@@ -69,13 +72,17 @@ class GIS(Solver):
         if self._gradient is None:
             self._gradient = objective.zeros()
             objective.nll(self._gradient)
-        before = objective.read_weights()
-        after = (before + self._changes(before.double(), self._gradient.double())).to(before.dtype)
+        before = self._exact(objective.read_weights())
+        after = (before + self._changes(before, self._exact(self._gradient))).to(objective.dtype)
         objective.write_weights(after)
         nll, penalty = objective.nll(self._gradient), objective.penalty.value()
-        slopes = torch.where(self._active, self._gradient + self._strengths * after, 0)
-        converged = after.equal(before) or bool((slopes.abs() <= self.tolerance * (1 + self._empirical)).all())
-        return Step(nll + penalty, nll, penalty, float(slopes.norm()), "converged" if converged else None)
+        slopes = torch.where(self._active, self._exact(self._gradient) + self._strengths * after, 0)
+        still = after.double().equal(before) or bool((slopes.abs() <= self.tolerance * (1 + self._empirical)).all())
+        reason = converged_if_in_scale(objective, "GIS") if still else None
+        return Step(nll + penalty, nll, penalty, float(slopes.norm()), reason)
+
+    def _exact(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device).double()
 
     def _changes(self, weights: Tensor, gradient: Tensor) -> Tensor:
         empirical, bound = self._empirical, self._bound
@@ -110,8 +117,8 @@ class GIS(Solver):
                 table = torch.where(fixed.isfinite(), model.transitions() - fixed, fixed)
             for batch in objective.batches():
                 tokens = batch.tokens_by_sequence()
-                inputs = (tokens > 0 if isinstance(model, CRF) else tokens).double()
-                count += float((inputs if batch.weights is None else inputs * batch.weights).sum())
+                inputs = self._exact(tokens > 0 if isinstance(model, CRF) else tokens)
+                count += float((inputs if batch.weights is None else inputs * self._exact(batch.weights)).sum())
                 if tokens.any():
                     bound = max(bound, self._largest_sum(batch, table))
         finally:

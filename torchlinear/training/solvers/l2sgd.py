@@ -19,6 +19,7 @@ from torchlinear.kernels import online as kernel
 from torchlinear.training.objective import Objective
 from torchlinear.training.solvers.base import Step
 from torchlinear.training.solvers.options import above, at_least, whole
+from torchlinear.training.solvers.scales import converged_if_in_scale
 from torchlinear.training.solvers.sequential import SequentialSolver, Turn
 
 __all__ = ["L2SGD"]
@@ -84,7 +85,7 @@ class L2SGD(SequentialSolver):
         converged = len(values) == 2 * self.period and earlier - recent < self.tolerance * recent
         rate = self._rule(self._chosen).rate
         rate /= 1 + rate * self._decay * (self._learner.totals[kernel.STEPS] - 1)
-        reason = "converged" if converged else None
+        reason = converged_if_in_scale(objective, "L2SGD") if converged else None
         return Step(nll + penalty, nll, penalty, stop_reason=reason, running=True, extra={"learning_rate": rate})
 
     def state_dict(self) -> dict[str, Any]:

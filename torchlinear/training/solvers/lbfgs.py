@@ -6,6 +6,8 @@
 Without L1 the slope is the gradient and nothing is projected. With L1 it is the subgradient of least norm, a weight
 stops at 0 rather than cross it, and a weight at 0 leaves only downhill. The paper applies that last rule to every
 weight. That throws away much of what H knows, and takes more than twice the iterations to converge.
+
+Where inputs are out of scale, the "weights" here are the variables of basis.py, and H is learnt in their units.
 """
 
 import math
@@ -18,8 +20,10 @@ from torch import Tensor
 from torchlinear.kernels.vector import kernels_for
 from torchlinear.training.objective import Objective
 from torchlinear.training.solvers.base import Solver, Step
+from torchlinear.training.solvers.basis import Basis
 from torchlinear.training.solvers.curvature import Curvature
 from torchlinear.training.solvers.options import whole
+from torchlinear.training.solvers.scales import badly_scaled
 
 __all__ = ["LBFGS"]
 
@@ -27,6 +31,8 @@ _SUFFICIENT_DECREASE = 1e-4
 _MOST_TRIALS = 30
 # With fewer weights than this, progress often pauses on a plateau, and iterations to make sure are cheap.
 _SMALL = 50_000
+# The curvature of an input of size 1,000, beside that of a flag in every row. Past it, progress can stop anywhere.
+_STEEPEST = 1e6
 
 
 class LBFGS(Solver):
@@ -48,13 +54,16 @@ class LBFGS(Solver):
     def start(self, objective: Objective) -> None:
         super().start(objective)
         objective.require_weights()
-        self._weights = objective.read_weights()
+        self._basis = Basis(objective)
+        self._weights = self._basis.variables(objective.read_weights())
         self._gradient, self._trial, self._trial_gradient, self._direction = (objective.zeros() for _ in range(4))
         self._orthant = objective.penalty.l1 > 0
         self._subgradient = objective.zeros() if self._orthant else None
         self._kernels = kernels_for(self._weights)
         knee = 0.1 * objective.total.tokens * objective.total.weight / objective.total.sequences
-        self._curvature = Curvature(self._kernels, self._weights, self.memory or _choose_memory(objective), knee)
+        memory = self.memory or _choose_memory(objective)
+        self._curvature = Curvature(self._kernels, self._weights, memory, knee, self._basis.units)
+        self._steep = False
         self._values: list[float] = []
         self._nll = self._penalty = self._norm = math.nan
 
@@ -64,30 +73,63 @@ class LBFGS(Solver):
 
     def step(self) -> Step:
         if not self._values:
-            self._nll, self._penalty = self.objective.nll(self._gradient), self.objective.penalty.value()
-            self._penalize()
-            self._values.append(self._nll + self._penalty)
+            self._begin()
         reason = "converged" if self._norm == 0 else self._advance()
+        if self._basis.units is not None:
+            self._basis.write(self._weights)
+        if reason is not None:
+            reason = self._doubt() or reason
         return Step(self._values[-1], self._nll, self._penalty, self._norm, reason)
+
+    @property
+    def _scale(self) -> float:
+        """The size of the objective, of which tolerances are shares."""
+        return max(abs(self._values[-1]), 1e-4 * self.objective.total.weight)
+
+    def _begin(self) -> None:
+        """Measure the starting point. Random weights are meant for inputs around 0 of size 1, so try them so too."""
+        units = self._basis.units
+        shrunk = None if units is None else self.objective.read_weights() * units.clamp(max=1)
+        self._nll, self._penalty = self._measure(self._weights, self._gradient)
+        if shrunk is not None and not shrunk.equal(self._weights):
+            nll, penalty = self._measure(shrunk, self._trial_gradient)
+            if nll + penalty < self._nll + self._penalty:
+                self._weights, self._nll, self._penalty = shrunk, nll, penalty
+                self._gradient.copy_(self._trial_gradient)
+        self._penalize()
+        self._values.append(self._nll + self._penalty)
+
+    def _measure(self, weights: Tensor, gradient: Tensor) -> tuple[float, float]:
+        nll, _ = self._basis.evaluate(weights, gradient)
+        return nll, self.objective.penalty.value()
 
     def _advance(self) -> str | None:
         """Take a step, or say why there is none."""
-        value, curvature = self._values[-1], self._curvature
-        scale = max(abs(value), 1e-4 * self.objective.total.weight)
+        value, scale, curvature = self._values[-1], self._scale, self._curvature
         if curvature.count:
             penalized = self.objective.num_penalized
             curvature.direction(self._weights, self._slope, self._direction, penalized, self._orthant)
         else:
-            # The step has length 1, or less if that would already predict an objective below 0.
-            torch.mul(self._slope, -min(1.0, scale / self._norm) / self._norm, out=self._direction)
+            curvature.steepest(self._slope, self._direction, scale)
         if self._search(value, scale * torch.finfo(self._weights.dtype).eps):
             margin = 10 if self.objective.size < _SMALL else 1
             return "converged" if margin * estimate_gap(self._values) <= self.tolerance * scale else None
-        self.objective.write_weights(self._weights)
+        self._basis.write(self._weights)
         if curvature.count:
             curvature.forget()
             return self._advance()
         return "converged" if self._flat else "line_search"
+
+    def _doubt(self) -> str | None:
+        """The stop reason, if the inputs' scale leaves the result in doubt."""
+        if self._steep:
+            return badly_scaled("an input is in the thousands or more, where LBFGS cannot rescale it; standardise it")
+        if not self._basis.survives_rounding(self._nll, self._scale):
+            return badly_scaled(
+                "a numeric feature varies too little beside its size, or beside another feature, for the digits that "
+                "the model keeps; subtract its offset, such as the first time from all Unix times"
+            )
+        return None
 
     def _search(self, value: float, noise: float) -> bool:
         """Backtrack along the direction, and accept the first point that is low enough, if there is one."""
@@ -103,7 +145,8 @@ class LBFGS(Solver):
                 return False
             shrink = 0.25
             if predicted < 0:
-                nll, cost = self._evaluate(), penalty.l1 * absolute + penalty.l2 * square
+                nll, excess = self._evaluate()
+                cost = penalty.l1 * absolute + penalty.l2 * square + excess
                 change = nll + cost - value
                 if change <= _SUFFICIENT_DECREASE * predicted:
                     self._accept(nll, cost)
@@ -113,13 +156,12 @@ class LBFGS(Solver):
             size *= shrink
         return False
 
-    def _evaluate(self) -> float:
-        self.objective.write_weights(self._trial)
+    def _evaluate(self) -> tuple[float, float]:
         try:
-            return self.objective.nll(self._trial_gradient)
+            return self._basis.evaluate(self._trial, self._trial_gradient)
         except ValueError:
             # The data passed at the start, so this step was long enough to overflow.
-            return math.inf
+            return math.inf, 0.0
 
     def _accept(self, nll: float, penalty: float) -> None:
         self._weights, self._trial = self._trial, self._weights
@@ -128,6 +170,8 @@ class LBFGS(Solver):
         self._values.append(nll + penalty)
         self._penalize()
         self._curvature.remember(self._trial, self._weights, self._trial_gradient, self._gradient, self._slope)
+        if len(self._values) == 2:
+            self._steep = self._curvature.largest() > _STEEPEST * self._curvature.knee
 
     def _penalize(self) -> None:
         objective, vectors = self.objective, (self._weights, self._gradient, self._slope)
@@ -144,10 +188,16 @@ class LBFGS(Solver):
             "subgradient": self._subgradient,
             "numbers": [self._values, self._nll, self._penalty, self._norm],
             "curvature": self._curvature.state_dict(),
+            "steep": self._steep,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._weights.copy_(state["weights"])
+        if "steep" not in state and self._basis.units is not None:
+            # The first release had no basis. Its weights carry over, and its curvature does not.
+            self._basis.variables(self._weights)
+            return
+        self._steep = state.get("steep", False)
         self._gradient.copy_(state["gradient"])
         if self._subgradient is not None:
             self._subgradient.copy_(state["subgradient"])
