@@ -173,7 +173,9 @@ def test_a_layer_that_cannot_be_rescaled_is_not_called_converged():
 def test_solvers_with_one_step_size_say_that_they_cannot_tell(solver):
     inputs, labels = tables.table(1, 1, 1e7)
     with pytest.warns(RuntimeWarning, match=r"feature 0 has values near 1e\+07"):
-        result = quiet(solver, l2=0.1).fit(tl.LogLinear(3, encoder=zeroed(nn.Linear(1, 3))), dense(inputs[:, :1], labels))
+        result = quiet(solver, l2=0.1).fit(
+            tl.LogLinear(3, encoder=zeroed(nn.Linear(1, 3))), dense(inputs[:, :1], labels)
+        )
     assert result.stop_reason == "badly_scaled"
 
 
