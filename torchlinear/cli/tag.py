@@ -10,7 +10,7 @@ from torchlinear.cli import options, sources, terminal
 from torchlinear.cli.options import option
 from torchlinear.text.examples import Example
 from torchlinear.text.readers import Corpus
-from torchlinear.text.readers.lines import ByteStream
+from torchlinear.text.readers.decoding import ByteStream
 
 BATCH_LINES = 1 << 15
 MAX_NBEST = 1000

@@ -1,5 +1,6 @@
 import gzip
 import io
+import lzma
 import unicodedata
 import warnings
 
@@ -7,7 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchlinear.text.readers import ReadingNotice, lines, read_lines
+from tests.text.readers.reading import FILES
+from torchlinear.text.readers import ReadingNotice, decoding, read_lines
+from torchlinear.text.readers.lines import TextFile
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -98,7 +101,10 @@ def test_mixed_encodings_are_refused(gap, encodings):
     [
         (gzip.compress(TEXT.encode(), mtime=0)[:-5], "was cut"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-8] + bytes(8), "damaged"),
-        (b"PK\x03\x04 and so on", "zip archive"),
+        (b"PK\x03\x04\x14\x00 and so on", "of the type zip"),
+        (b"PAR1\x15\x04\x15\x00", "of the type parquet"),
+        (lzma.compress(TEXT.encode()), "of the type xz"),
+        ((FILES / "euc-jp.txt").read_bytes(), "neither UTF-8 nor Windows-1252; it looks like EUC-JP"),
         (b"one line\nand \x00 another\n", "line 2: a NUL"),
         (TEXT.encode("utf-16")[:-1], "not valid utf-16"),
     ],
@@ -109,12 +115,12 @@ def test_what_is_not_text_is_refused(data, message):
 
 
 def test_a_gzip_bomb_is_refused_early(monkeypatch):
-    monkeypatch.setattr(lines, "EXPANSION_ALLOWANCE", 1 << 16)
-    count = 0
+    monkeypatch.setattr(decoding, "EXPANSION_ALLOWANCE", 1 << 16)
+    count, packed = 0, gzip.compress(b"x" * 99 + b"\n" * 20_000_000)
     with pytest.raises(ValueError, match="gzip bomb"):
-        for _ in read_lines(io.BytesIO(gzip.compress(b"x" * 99 + b"\n" * 20_000_000))):
+        for _ in read_lines(io.BytesIO(packed)):
             count += 1
-    assert count < 200_000
+    assert count < (1 << 16) + 200 * len(packed)
 
 
 def test_an_endless_line_is_refused():
@@ -129,3 +135,36 @@ def test_an_endless_line_is_refused():
 def test_a_file_opened_as_text_is_refused():
     with pytest.raises(TypeError, match="binary mode"):
         read_lines(io.StringIO("a"))
+
+
+def test_a_gzip_bomb_on_disk_is_refused_before_a_line_is_parsed(tmp_path):
+    (tmp_path / "bomb").write_bytes(gzip.compress(b"a O\n" * 10_000_000))
+    with pytest.raises(ValueError, match="gzip bomb"):
+        TextFile(tmp_path / "bomb").head()
+
+
+def test_a_folder_is_refused(tmp_path):
+    with pytest.raises(IsADirectoryError, match="is a folder; give one file"):
+        list(read_lines(tmp_path))
+
+
+def test_the_notice_names_an_encoding_that_fits_better():
+    with pytest.warns(ReadingNotice, match="it looks like Windows-1251"):
+        lines_of("Москва B-LOC\nстолица O\nРоссии B-LOC\n".encode("cp1251"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_pieces_keep_line_ends_and_decomposed_accents(encoding):
+    text = "Jose\u0301\r\nb\rc\n"
+    assert "".join(TextFile(Dripping(text.encode(encoding), 3)).pieces()) == text
+
+
+@pytest.mark.parametrize("shift", range(4))
+@pytest.mark.parametrize("start", [decoding.BLOCK_BYTES - 3, 0])
+def test_a_character_that_a_block_cuts_is_still_utf8(start, shift):
+    text = "a" * (start + shift) + "語" * 50_000
+    assert lines_of(text.encode()) == [text]
+
+
+def test_control_characters_do_not_hide_utf8():
+    assert lines_of("\x1b[1m é \x1b[0m\n".encode()) == ["\x1b[1m é \x1b[0m"]
