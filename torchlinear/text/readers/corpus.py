@@ -40,6 +40,13 @@ class Schema:
     names: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        columns = (*self.inputs, *(() if self.label is None else (self.label,)))
+        if not 0 <= self.width <= MAX_COLUMNS or not all(0 <= column < self.width for column in columns):
+            raise ValueError(f"the columns {quote(columns)} do not fit a width of {self.width}")
+        if len(self.names) not in (0, self.width) or len(self.kinds) not in (0, len(self.inputs)):
+            raise ValueError("expected a name for each column and a kind for each input")
+
     @property
     def takes_text(self) -> bool:
         """Whether an example is a bare text, and not a feature dict."""
@@ -52,23 +59,12 @@ class Schema:
     @classmethod
     def from_dict(cls, values: Any) -> Self:
         """Rebuild a schema from `to_dict`'s result, checking it, since it comes from a file."""
+        import msgspec
+
         try:
-            fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
-            schema = cls(**fields)
-            columns = (*schema.inputs, *(() if schema.label is None else (schema.label,)))
-            valid = (
-                type(schema.width) is int
-                and 0 <= schema.width <= MAX_COLUMNS
-                and all(type(column) is int and 0 <= column < schema.width for column in columns)
-                and all(isinstance(name, str) for name in (schema.format, *schema.names, *schema.kinds))
-                and len(schema.names) in (0, schema.width)
-                and len(schema.kinds) in (0, len(schema.inputs))
-            )
-        except (TypeError, AttributeError):
-            valid = False
-        if not valid:
-            raise ValueError(f"the model's description of its columns is damaged: {quote(values)}")
-        return schema
+            return msgspec.convert(values, cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"the model's description of its columns is damaged ({error}): {quote(values)}") from None
 
 
 @dataclass(frozen=True)
