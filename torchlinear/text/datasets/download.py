@@ -4,12 +4,13 @@ import hashlib
 import io
 import os
 import sys
-import tempfile
 import zipfile
 import zlib
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+from torchlinear.text.files import replacing
 
 DEFAULT_MIRROR = "https://raw.githubusercontent.com"
 MAX_DOWNLOAD_BYTES = 256 << 20
@@ -82,7 +83,10 @@ def _download(path: str, address: Address) -> None:
         raise OSError(f"{path} from {url} should have the SHA-256 {address.sha256}, got {found}; {remedy}")
     for name, content in contents.items():
         if digests[name] == addresses()[name].sha256:
-            _write(_cache_folder() / name, content)
+            target = _cache_folder() / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target) as draft:
+                draft.write_bytes(content)
 
 
 def _members(download: bytes, published_at: str) -> dict[str, bytes]:
@@ -94,12 +98,3 @@ def _members(download: bytes, published_at: str) -> dict[str, bytes]:
                 with archive.open(str(address.member)) as member:
                     contents[path] = member.read(MAX_DOWNLOAD_BYTES)
     return contents
-
-
-def _write(target: Path, content: bytes) -> None:
-    """Write by rename, so that another process never sees half a file."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        partial = Path(folder, target.name)
-        partial.write_bytes(content)
-        partial.replace(target)
