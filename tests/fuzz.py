@@ -1,6 +1,6 @@
 """Feed damaged files to the parsers. Each must give a result or a ValueError, and soon.
 
-    python -m tests.fuzz [--seconds 60] [--seed 0] [corpus] [template] [model] [crfsuite]
+    python -m tests.fuzz [--seconds 60] [--seed 0] [corpus] [documents] [template] [model] [crfsuite]
 
 A file that does anything else is kept as fuzz-TARGET-SEED. The tests run the first seeds of the corpus target.
 """
@@ -41,6 +41,17 @@ CORPORA = [
     "@weight:2\nB\tw=a\tn:0.5\nO\tw=\\:\tw=b\n\nO\tw=c\n",
     "A:x What is it ?\nB:y Who ?\nA:x Which one is that ?\nB:y Who said so , then ?\n",
     "<head>FAQ\n<head>\n<question>1. Why?\n<answer>  So.\n",
+]
+TEXT = "😀 José met\r\nAda."
+BRAT = {".txt": TEXT, ".ann": "T1\tPER 2 6\tJosé\nT2\tX 2 6;12 15\tJosé Ada\nR1\tMet Arg1:T1 Arg2:T2\n"}
+VALUE = {"start": 2, "end": 6, "text": "José", "labels": ["PER"]}
+EXPORTS = [
+    {"text": TEXT, "entities": [{"start": 2, "end": 15, "type": "X", "parts": [[2, 6], [12, 15]], "probability": 0.5}]},
+    [TEXT, {"entities": [[2, 6, "PER"]]}],
+    {"id": 1, "text": TEXT, "label": [[3, 7, "PER"]]},
+    {"text": TEXT, "spans": [{"start": 2, "end": 6, "label": "PER"}], "answer": "accept"},
+    {"data": {"text": TEXT}, "annotations": [{"was_cancelled": False, "result": [{"type": "labels", "value": VALUE}]}]},
+    {"text": TEXT, "ner": [VALUE], "annotation_id": 1},
 ]
 TEMPLATES = [
     "# words\nU00:%x[-1,0]/%x[0,1]\nU01:%x[0,0]\nB\nB01:%x[0,1]\n",
@@ -99,6 +110,31 @@ def corpus(path, generator):
         if labelled and record.input is not None:
             labels = record.label if found.sequences else [record.label]
             assert len(labels) == count and all(isinstance(label, str) and label for label in labels)
+
+
+def documents(path, generator):
+    from torchlinear.text.documents import read_documents, write_documents
+    from torchlinear.text.documents.alignment import labelled_examples
+    from torchlinear.text.documents.notes import Notes
+    from torchlinear.text.documents.reading import holds_documents, raw_documents
+
+    if generator.random() < 0.3:
+        for suffix, content in BRAT.items():
+            path.with_suffix(suffix).write_bytes(mutate(content.encode(), generator))
+        path = path.with_suffix(".ann")
+    else:
+        records = json.loads(json.dumps(generator.sample(EXPORTS, 2)))
+        if generator.random() < 0.6:
+            records[1] = damage_json(records[1], generator)
+        content = generator.choice([json.dumps(records, indent=1), "\n".join(map(json.dumps, records))]).encode()
+        path.write_bytes(mutate(content, generator) if generator.random() < 0.5 else content)
+        holds_documents(path)
+        list(raw_documents(path, "words"))
+    found = read_documents(path)
+    for document in found:
+        assert all(entity.text == document.text[entity.start : entity.end] != "" for entity in document.entities)
+        labelled_examples(document, "words", Notes())
+    write_documents(found, path.with_suffix(".out"), generator.choice(["json", "prodigy", "label-studio", "html"]))
 
 
 def template(path, generator):
@@ -161,7 +197,7 @@ def crfsuite(path, generator):
     import_crfsuite(path).predict([[list(token) for token in sentence] for sentence in SENTENCES])
 
 
-TARGETS = {target.__name__: target for target in (corpus, template, model, crfsuite)}
+TARGETS = {target.__name__: target for target in (corpus, documents, template, model, crfsuite)}
 
 
 def run_case(name, seed, path):
@@ -171,7 +207,9 @@ def run_case(name, seed, path):
         try:
             TARGETS[name](path, random.Random(seed))
         except ValueError as error:
-            if type(error) not in (ValueError, InputError) or (name == "corpus" and path.name not in str(error)):
+            if type(error) not in (ValueError, InputError) or (
+                name in ("corpus", "documents") and path.name not in str(error)
+            ):
                 raise
             return False
     return True

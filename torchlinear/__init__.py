@@ -37,6 +37,7 @@ _HOMES = {
     "pipeline.loading": ["load"],
     "pipeline.selection": ["cross_validate", "search"],
     "pipeline.tagger": ["Tagger"],
+    "text.documents.document": ["Document"],
     "text.features.gazetteer": ["Gazetteer"],
     "text.features.templates": ["Template"],
     "text.schemes": ["allowed_transitions"],
@@ -64,6 +65,7 @@ __all__ = [
     "Chain",
     "Classifier",
     "Counting",
+    "Document",
     "Entity",
     "Gazetteer",
     "JointLinear",
@@ -122,6 +124,7 @@ if TYPE_CHECKING:
     from torchlinear.pipeline.loading import load
     from torchlinear.pipeline.selection import cross_validate, search
     from torchlinear.pipeline.tagger import Tagger
+    from torchlinear.text.documents.document import Document
     from torchlinear.text.features.gazetteer import Gazetteer
     from torchlinear.text.features.templates import Template
     from torchlinear.text.schemes import allowed_transitions

@@ -5,6 +5,25 @@ from typing import Any, NamedTuple
 
 from torchlinear.text.errors import Origin
 
+Parts = tuple[tuple[int, int], ...]  # The (start, end) of each part of an entity, in order and not touching.
+
+
+class TokenSpan(NamedTuple):
+    """An entity of a sentence, over token numbers. It has one part, or several if it has gaps."""
+
+    parts: Parts
+    type: str
+
+    @property
+    def start(self) -> int:
+        """Its first token."""
+        return self.parts[0][0]
+
+    @property
+    def end(self) -> int:
+        """The token after its last."""
+        return self.parts[-1][1]
+
 
 class Example(NamedTuple):
     """One sentence, or one example of a classifier, with its answer and the place that it came from.
@@ -19,6 +38,9 @@ class Example(NamedTuple):
         weight: how many times it counts.
         file: the name of the file.
         allowed: the labels that it may take: a classifier's candidates, or a sentence's pins. None allows all.
+        spans: all the entities of a sentence that came from a document. They may nest, cross and have gaps, while
+            `label` spells only the outermost that have no gaps.
+        offsets: the (start, end) of each token in the text of that document.
     """
 
     input: Any
@@ -29,6 +51,8 @@ class Example(NamedTuple):
     weight: float = 1.0
     file: str = ""
     allowed: Collection[Any] | None = None
+    spans: Sequence[TokenSpan] | None = None
+    offsets: Sequence[tuple[int, int]] = ()
 
     def origin(self, token: int | None = None) -> Origin | None:
         """The file and line of this example, or of one of its tokens; None if it is not from a file."""

@@ -61,6 +61,8 @@ class Report:
         spans: span scores over all types.
         by_type: span scores for each type.
         span_tokens: token scores for the tokens in spans, by type and whatever the prefix.
+        with_gaps: scores of only those entities that have gaps, each taken whole.
+        parts: where some entities have gaps, scores of all entities taken apart, so that each part counts by itself.
     """
 
     tokens: int
@@ -74,6 +76,8 @@ class Report:
     spans: Scores | None
     by_type: dict[str, Scores]
     span_tokens: Scores | None
+    with_gaps: Scores | None = None
+    parts: Scores | None = None
 
     @property
     def precision(self) -> float | None:
@@ -95,6 +99,11 @@ class Report:
         """The mean over labels of their token F1."""
         return sum(scores.f1 for scores in self.by_label.values()) / len(self.by_label)
 
+    def totals(self) -> dict[str, Scores]:
+        """The scores over all types that apply, each under the name that a table gives it."""
+        rows = {"all spans": self.spans, "with gaps": self.with_gaps, "their parts": self.parts}
+        return {name: row for name, row in (rows | {"their tokens": self.span_tokens}).items() if row is not None}
+
     def as_dict(self, *, details: bool = False) -> dict[str, Any]:
         """The overall scores as JSON values; with `details`, those by label and type and the confusions too."""
         result: dict[str, Any] = {
@@ -107,6 +116,8 @@ class Report:
             result |= {"precision": self.precision, "recall": self.recall, "f1": self.f1}
             result |= {f"token_{name}": getattr(self.span_tokens, name) for name in ("precision", "recall", "f1")}
             result |= {"scheme": self.scheme, "strict": self.strict}
+        if self.with_gaps is not None and self.parts is not None:
+            result |= {"with_gaps": self.with_gaps.as_dict(), "parts": self.parts.as_dict()}
         if details:
             result["by_label"] = {label: scores.as_dict() for label, scores in self.by_label.items()}
             result["by_type"] = {kind: scores.as_dict() for kind, scores in self.by_type.items()}
@@ -123,7 +134,7 @@ class Report:
         rows = [(_shown(name), scores) for name, scores in (self.by_type if self.scheme else self.by_label).items()]
         if self.spans is not None and self.span_tokens is not None:
             lines.append(f"spans in the {self.scheme} scheme, read {'strictly' if self.strict else 'as by conlleval'}")
-            rows += [("all spans", self.spans), ("their tokens", self.span_tokens)]
+            rows += self.totals().items()
         width = max(len(name) for name, _ in rows)
         lines.append(f"{'':{width}}  precision   recall       F1  predicted     gold")
         for name, row in rows:

@@ -1,0 +1,128 @@
+"""What an annotation tool's offsets count, and how they become code points of the text.
+
+Python counts code points. Tools that run in a browser may count UTF-16 units, of which an emoji has two, and some count
+the line end CR LF as one character. A file does not say which. So a tool's usual unit is taken unless the document
+shows it to be wrong and another of that tool's units to be right: by the quoted text, or else by the edges of words.
+"""
+
+import re
+import unicodedata
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torchlinear.text.documents.document import Document, Mention
+from torchlinear.text.documents.notes import Notes
+from torchlinear.text.documents.tokenizer import is_blank, split
+from torchlinear.text.errors import InputError, Origin, quote
+from torchlinear.text.examples import Parts
+
+
+class Unit(NamedTuple):
+    """A way to count, by how it differs from code points."""
+
+    name: str
+    utf16: bool = False
+    crlf_as_one: bool = False
+    first: int = 0  # The offset of the text's first character.
+
+
+CODE_POINTS = Unit("code points")
+UTF16 = Unit("UTF-16 units", utf16=True)
+CRLF_AS_ONE = Unit("code points, with CR LF as one", crlf_as_one=True)
+UTF16_CRLF_AS_ONE = Unit("UTF-16 units, with CR LF as one", utf16=True, crlf_as_one=True)
+AFTER_MARK = Unit("code points, with a byte-order mark before the text", first=1)
+
+_WIDE = re.compile("[\U00010000-\U0010ffff]")
+
+
+class Annotation(NamedTuple):
+    """An entity as a file has it: in the tool's unit, and perhaps with the text that it is said to cover."""
+
+    ranges: Parts
+    type: str
+    origin: Origin
+    quoted: str | None = None
+    probability: float | None = None
+
+
+def utf16_offsets(text: str) -> Callable[[int], int]:
+    """A function from an offset in this text to the number of UTF-16 units before it."""
+    wide = [match.start() for match in _WIDE.finditer(text)]
+    return lambda offset: offset + bisect_left(wide, offset)
+
+
+def place(text: str, annotations: Sequence[Annotation], units: Sequence[Unit], notes: Notes) -> list[Mention]:
+    """The entities of one document in code points. `units` are those that its tool may use, the usual one first."""
+    if not annotations:
+        return []
+    usual, *others = units
+    others = [unit for unit in others if _differences(text, unit) != _differences(text, usual)]
+    is_quoted = all(annotation.quoted is not None for annotation in annotations)
+    failure, found = None, []
+    try:
+        found = _placed(text, annotations, usual)
+        if is_quoted or not others or _fit_words(text, found):
+            return found
+    except InputError as error:
+        failure = error
+    for unit in others:
+        try:
+            instead = _placed(text, annotations, unit)
+        except InputError:
+            continue
+        if is_quoted or _fit_words(text, instead):
+            notes.add(f"documents whose offsets fit only as {unit.name}, and are read so", annotations[0].origin)
+            return instead
+    if failure is not None:
+        raise failure
+    return found
+
+
+def _differences(text: str, unit: Unit) -> tuple[bool, bool, int]:
+    return unit.utf16 and bool(_WIDE.search(text)), unit.crlf_as_one and "\r\n" in text, unit.first
+
+
+def _placed(text: str, annotations: Sequence[Annotation], unit: Unit) -> list[Mention]:
+    # After each character that the unit counts otherwise: the unit's offset, and what must be added from there on.
+    marks, shifts = [-1], [-unit.first]
+    odd = [pattern for pattern, used in ((_WIDE.pattern, unit.utf16), ("\r\n", unit.crlf_as_one)) if used]
+    for match in re.finditer("|".join(odd), text) if odd else ():
+        marks.append(match.start() - shifts[-1])
+        shifts.append(shifts[-1] + (1 if match[0] == "\r\n" else -1))
+
+    def code_point(offset: int) -> int:
+        return offset + shifts[max(bisect_left(marks, offset) - 1, 0)]
+
+    found = []
+    for ranges, kind, origin, quoted, probability in annotations:
+        parts = [(code_point(start), code_point(end)) for start, end in ranges]
+        [entity] = Document(text, [{"parts": parts, "type": kind, "probability": probability}], origin=origin).entities
+        covered = " ".join(text[start:end] for start, end in parts)
+        if (
+            quoted is not None
+            and quoted != entity.text
+            and _plain(quoted) not in (_plain(covered), _plain(entity.text))
+        ):
+            raise InputError(
+                f"the text at offsets {ranges[0][0]} to {ranges[-1][1]} is {quote(covered)}, but the annotation quotes "
+                f"{quote(quoted)}; was the text changed after it was annotated?",
+                origin=origin,
+            )
+        found.append(entity)
+    return found
+
+
+def _plain(text: str) -> str:
+    """Text as far as a quotation keeps it. Label Studio quotes a line break as a backslash and an n."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\\n", " ").split())
+
+
+def _fit_words(text: str, entities: Sequence[Mention]) -> bool:
+    """Whether every entity starts where a token does, and ends where one does or a space later."""
+    offsets = [token for sentence in split(text) for token in sentence.offsets]
+    starts, ends = {start for start, _ in offsets}, {end for _, end in offsets}
+    return all(
+        entity.start in starts and (entity.end in ends or (entity.end - 1 in ends and is_blank(entity.text[-1])))
+        for entity in entities
+    )
