@@ -5,7 +5,7 @@ import math
 import torch
 
 import torchlinear as tl
-from tests.invariances.laws import Invariances, PaddingInvariance
+from tests.invariances.laws import Invariances, PaddingInvariance, ShiftInvariance
 
 NAMES = ["O", "B-X", "I-X"]
 GOLD = [[1, 2, 0, 1], [0], [0, 1, 2, 2, 0, 0, 1], [1, 1, 0]]
@@ -114,7 +114,17 @@ class ChainInvariances(SequenceInvariances):
         chain = model(inputs, mask)
         partial = (labels[..., None] == torch.arange(3)) | (torch.arange(3) == 1)
         by_token |= {"viterbi": chain.viterbi(), "pairs": chain.pairwise_marginals()}
+        by_token |= {"log_marginals": chain.log_marginals(), "tempered": chain.tempered(0.7).marginals()}
+        soft = (labels[..., None] == torch.arange(3)) * 0.4 + 0.2
+        for name, targets, options in [
+            ("smoothed loss", labels, {"label_smoothing": 0.1}),
+            ("weighted loss", labels, {"token_weights": labels + 0.5}),
+            ("soft loss", soft, {"class_weights": torch.tensor([0.5, 1.0, 2.0])}),
+            ("max-margin loss", labels, {"max_margin": True, "costs": torch.arange(9).view(3, 3).sqrt()}),
+        ]:
+            by_sequence[name] = model.loss(inputs, targets, mask, reduction="none", **options)
         by_sequence |= {
+            "many log_probs": chain.log_prob(chain.topk(3)[0])[:, 0],
             "entropy": chain.entropy(),
             "kl": chain.restrict(partial).kl(chain),
             "partial loss": model.loss(inputs, partial, mask, reduction="none"),
@@ -123,12 +133,12 @@ class ChainInvariances(SequenceInvariances):
         return by_token, by_sequence
 
 
-class TestCRF(ChainInvariances):
+class TestCRF(ChainInvariances, ShiftInvariance):
     def module(self):
         return tl.CRF(3, constraints=bio())
 
 
-class TestSecondOrderCRF(ChainInvariances):
+class TestSecondOrderCRF(ChainInvariances, ShiftInvariance):
     def module(self):
         return tl.CRF(3, order=2)
 
@@ -138,12 +148,12 @@ class TestPairedCRF(TestCRF):
         return coarse_scores(length, 4, 3)
 
 
-class TestMEMM(ChainInvariances):
+class TestMEMM(ChainInvariances, ShiftInvariance):
     def module(self):
         return tl.MEMM(3, constraints=bio())
 
 
-class TestSecondOrderPairedMEMM(ChainInvariances):
+class TestSecondOrderPairedMEMM(ChainInvariances, ShiftInvariance):
     def module(self):
         return tl.MEMM(3, order=2)
 
@@ -151,12 +161,12 @@ class TestSecondOrderPairedMEMM(ChainInvariances):
         return coarse_scores(length, 4, 3)
 
 
-class TestSoftmax(ChainInvariances):
+class TestSoftmax(ChainInvariances, ShiftInvariance):
     def module(self):
         return tl.Softmax(3)
 
 
-class TestNonMarkovCRF(SequenceInvariances):
+class TestNonMarkovCRF(SequenceInvariances, ShiftInvariance):
     def module(self):
         return tl.NonMarkovCRF(3, width=4, constraints=bio())
 
@@ -190,7 +200,7 @@ class ClassifierInvariances(ModuleInvariances):
         return list(zip(subject.decode(inputs), found.probs, found.log_prob(labels), found.entropy(), *losses))
 
 
-class TestLogLinear(ClassifierInvariances):
+class TestLogLinear(ClassifierInvariances, ShiftInvariance):
     def module(self):
         return tl.LogLinear(3)
 

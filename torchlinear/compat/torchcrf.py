@@ -6,12 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchlinear.inference import arguments
+from torchlinear.inference import arguments, losses
 from torchlinear.inference.chain import Chain
-from torchlinear.kernels import ops
 from torchlinear.kernels.rows import IGNORE
 from torchlinear.models import crf
-from torchlinear.models.base import checked
 
 __all__ = ["CRF"]
 
@@ -56,7 +54,7 @@ class CRF(nn.Module):
             raise ValueError(f"invalid reduction: {reduction}")
         tags = tags if self.batch_first else tags.T
         labels = arguments.label_rows(tags, chain.shape, chain.scores)
-        return -checked(ops.forward_backward(*chain._inputs(), labels, None, reduction)[0], chain, tags)
+        return -losses.checked(losses.nll(chain, labels, reduction, None), chain, tags)
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """Return the best tags of each sequence, one for each position that is not masked."""
@@ -64,7 +62,7 @@ class CRF(nn.Module):
             raise RuntimeError(f"torch.jit.trace would record the lists of `decode` as constants; {_HOW_TO_EXPORT}")
         chain = self.chain(emissions, mask)
         best = chain.viterbi().cpu()
-        if not emissions.is_cpu and ((best == IGNORE).flatten() & chain._live().cpu()).any():
+        if not emissions.is_cpu and ((best == IGNORE).flatten() & chain.live.cpu()).any():
             chain.check()  # the lists need the device's results anyway, so this costs no further wait
         return [path[path != IGNORE].tolist() for path in best.numpy()]
 

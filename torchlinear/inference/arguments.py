@@ -5,10 +5,12 @@ import functools
 import torch
 from torch import Tensor
 
+from torchlinear.inference import diagnosis
 from torchlinear.inference.layout import Layout
-from torchlinear.kernels import ops
+from torchlinear.kernels import ops, rows
 
 REDUCTIONS = ("mean", "token_mean", "sum", "none")
+Index = int | slice | list[int] | Tensor
 
 
 def expect(name: str, value: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
@@ -98,17 +100,59 @@ def label_rows(labels: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return labels.flatten()
 
 
+def path_rows(paths: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Return S paths for each sequence, [B,S,T] or packed [S,N], as int64 [N,S]."""
+    expected = (*shape[:-1], paths.shape[-2], shape[-1])
+    return label_rows(paths, expected, like).view(expected).transpose(-2, -1).flatten(0, -2)
+
+
+def allowed_rows(labels: Tensor, shape: tuple[int, ...], scores: Tensor, layout: Layout) -> Tensor:
+    """Return bool [N,K], from bool `labels` [B,T,K], or from integers [B,T] that pin a label unless they are -100."""
+    num_labels = scores.shape[-1]
+    if isinstance(labels, Tensor) and (labels.dtype == torch.bool or labels.dim() > len(shape)):
+        expect("the allowed labels", labels, (*shape, num_labels), scores)
+        if labels.dtype != torch.bool:
+            raise TypeError(f"the allowed labels must be bool, not {labels.dtype}: convert them with .bool()")
+        return labels.flatten(0, -2)
+    pinned = label_rows(labels, shape, scores)
+    if ops.readable(pinned):
+        diagnosis.check_labels(pinned, rows.live_rows(pinned, layout.mask, pinned), layout, num_labels)
+    return (pinned[:, None] == rows.IGNORE) | (pinned[:, None] == torch.arange(num_labels, device=pinned.device))
+
+
+def select(index: Index, layout: Layout, shape: tuple[int, ...]) -> tuple[Tensor, Layout, tuple[int, ...]]:
+    """Return the rows [M] of the sequences that `index` picks, their layout, and the shape of their labels."""
+    if isinstance(index, tuple):
+        raise IndexError("only the sequences of a batch can be indexed; use `restrict` or a mask for tokens")
+    device = layout.offsets.device
+    picked = torch.arange(layout.offsets.shape[0] - 1, device=device)[index].reshape(-1)
+    if len(shape) == 2:
+        kept = (picked[:, None] * shape[1] + torch.arange(shape[1], device=device)).flatten()
+        offsets, shape = _even_offsets(picked.shape[0], shape[1], device), (picked.shape[0], shape[1])
+    else:
+        lengths = layout.offsets.diff()[picked]
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        moves = (layout.offsets[picked] - offsets[:-1]).repeat_interleave(lengths)
+        kept, shape = torch.arange(len(moves), device=device) + moves, (len(moves),)
+    return kept, Layout(offsets, layout.length, None if layout.mask is None else layout.mask[kept]), shape
+
+
 def loss_weights(weights: Tensor | None, reduction: str, batch: int, like: Tensor) -> Tensor | None:
     """Check a loss's options, and return its `weights` [B] in the dtype of `like`."""
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(REDUCTIONS)}, not {reduction!r}")
-    if weights is None:
-        return None
-    expect("weights", weights, (batch,), like)
-    weights = weights.to(like.dtype)
+    return None if weights is None else checked_weights("weights", weights, (batch,), like)
+
+
+def checked_weights(
+    name: str, weights: Tensor, shape: tuple[int, ...], like: Tensor, live: Tensor | None = None
+) -> Tensor:
+    """Return `weights` of this shape in the dtype of `like`, with 0 at the rows that are not `live` [N]."""
+    expect(name, weights, shape, like)
+    weights = weights.to(like.dtype) if live is None else torch.where(live.view(shape), weights.to(like.dtype), 0)
     if ops.readable(weights) and not (sound := weights.isfinite() & (weights >= 0)).all():
-        index = int((~sound).nonzero()[0])
-        raise ValueError(f"weights must be finite and not negative, but weights[{index}] is {weights[index].item()}")
+        index, value = (~sound).nonzero()[0].tolist(), weights[~sound][0].item()
+        raise ValueError(f"{name} must be finite and not negative, but {name}{index} is {value}")
     return weights
 
 

@@ -60,7 +60,7 @@ class _Trace(NamedTuple):
 
 
 class Beam:
-    """The best paths that a beam search finds, as a distribution with the methods of a `Chain`.
+    """The best paths that a beam search finds, as a distribution with the main methods of a `Chain`.
 
     Args:
         scores: [B,T,K] or paired [B,T,K+1,K]; packed [N,K] or [N,K+1,K] when `mask` is a `Layout`.
@@ -88,14 +88,16 @@ class Beam:
         self._chain = chain = Chain(scores, transitions, mask)
         self.layout, self.shape, self.num_labels = chain.layout, chain.shape, chain.num_labels
         self.scores, self.transitions = chain.scores.to(chain.transitions.dtype), chain.transitions
-        self._live = rows.live_rows(self.scores, self.layout.mask)
+        self.live = rows.live_rows(self.scores, self.layout.mask)
+        # The search runs on centred scores, so that a large constant on a token cannot drown the transitions.
+        self._centred, self._constants = chain._split_scores()
         self._width, self._local, self._history = width, local, history
         self._allowed: Tensor | None = None
         self._found: tuple[Tensor, Tensor] | None = None
 
     def restrict(self, labels: Tensor) -> "Beam":
         """A new search over only some labels, in either form that `Chain.restrict` takes. It acts after any softmax."""
-        restricted, allowed = copy.copy(self), self._chain._allowed(labels)
+        restricted, allowed = copy.copy(self), arguments.allowed_rows(labels, self.shape, self.scores, self.layout)
         restricted._allowed = allowed if self._allowed is None else allowed & self._allowed
         restricted._found = None
         return restricted
@@ -115,7 +117,7 @@ class Beam:
 
     def log_partition(self) -> Tensor:
         """The log of the summed weight of the paths found [B]: a lower bound on log Z."""
-        return self._paths()[1].logsumexp(-1).to(self.scores.dtype)
+        return (self._paths()[1].logsumexp(-1) + self._constant(self.live)).to(self.scores.dtype)
 
     def marginals(self) -> Tensor:
         """The share [B,T,K] of the beam's weight that gives each token each label; zero where masked."""
@@ -131,13 +133,12 @@ class Beam:
     def span_log_prob(self, queries: Sequence[spans.Span]) -> Tensor:
         """The log of the share [S] of the beam's weight that agrees with each `Span`."""
         paths, totals = self._paths()
-        windows = spans._windows(queries, self.layout, self.scores, whole=False)
-        index, allowed, packed = spans._gather(windows, self.scores)
-        misses = ~allowed.gather(1, paths[index].clamp(min=0))
+        missed = [paths[:0]]
+        for index, allowed, packed in spans.windows(queries, self.scores, self.layout, len(self.scores)):
+            misses = (~allowed.gather(1, paths[index].clamp(min=0))).float()
+            missed.append(rows.sum_by_sequence(misses, packed.offsets).long())
         log_probs = totals.log_softmax(-1)[[query.sequence for query in queries]]
-        missed = torch.zeros_like(log_probs, dtype=torch.long)
-        missed.index_add_(0, rows.owners(packed.offsets, len(index)), misses.long())
-        return log_probs.masked_fill(missed > 0, -torch.inf).logsumexp(-1).to(self.scores.dtype)
+        return log_probs.masked_fill(torch.cat(missed) > 0, -torch.inf).logsumexp(-1).to(self.scores.dtype)
 
     def terms(self, labels: Tensor, *, early_update: bool = False) -> tuple[Tensor, Tensor]:
         """The gold score [B] and the log of the summed weight [B] of the beam and the gold path.
@@ -146,18 +147,23 @@ class Beam:
             labels: [B,T]; a position labelled -100 does not exist.
             early_update: end each sequence at the step where the search loses its gold prefix.
         """
-        totals = self._rivals(labels, early_update)
+        totals, counted = self._rivals(labels, early_update)
+        totals = totals + self._constant(counted)[:, None]
         return totals[:, -1].to(self.scores.dtype), totals.logsumexp(-1).to(self.scores.dtype)
 
     def nll(self, labels: Tensor, *, early_update: bool = False) -> Tensor:
         """The second of `terms` minus the first [B], without their rounding; inf for an illegal path."""
-        totals = self._rivals(labels, early_update)
+        totals = self._rivals(labels, early_update)[0]
         illegal = totals[:, -1].isneginf()
         losses = -totals.masked_fill(illegal[:, None], 0).log_softmax(-1)[:, -1]
         return losses.masked_fill(illegal, torch.inf).to(self.scores.dtype)
 
-    def _rivals(self, labels: Tensor, early_update: bool) -> Tensor:
-        """The differentiable scores [B,W+1] of the beam's paths, and last of the gold path."""
+    def _constant(self, counted: Tensor) -> Tensor:
+        """What centring took [B] from the score of every path over the `counted` [N] rows."""
+        return rows.sum_by_sequence(torch.where(counted & (not self._local), self._constants, 0), self.layout.offsets)
+
+    def _rivals(self, labels: Tensor, early_update: bool) -> tuple[Tensor, Tensor]:
+        """The centred scores [B,W+1] of the beam's paths and last of the gold path, and the rows [N] that count."""
         labels = arguments.label_rows(labels, self.shape, self.scores)
         live = rows.live_rows(labels, self.layout.mask, labels)
         diagnosis.check_labels(labels, live, self.layout, self.num_labels)
@@ -172,7 +178,7 @@ class Beam:
         spare = functional.pad(trace.is_gold | trace.totals[:, :-1].isneginf(), (0, 1))
         absent = self._by_sequence(plan, ends, spare, torch.arange(self._width + 1) < self._width)
         totals = trace.totals.new_zeros(absent.shape).index_add(0, plan.sequences, steps.to(trace.totals.dtype))
-        return totals.masked_fill(absent, -torch.inf)
+        return totals.masked_fill(absent, -torch.inf), torch.zeros_like(live).index_put((plan.rows,), counted)
 
     def _paths(self) -> tuple[Tensor, Tensor]:
         """The labels [N,W] and scores [B,W] of the final beam, best first."""
@@ -186,7 +192,7 @@ class Beam:
         return self._found
 
     def _decode(self, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
-        plan = _schedule(self.layout.offsets, self._live)
+        plan = _schedule(self.layout.offsets, self.live)
         trace = self._search(plan, allowed, None)
         labels, _ = _follow(trace, plan, torch.ones_like(plan.final))
         empty = torch.tensor([0] + [-torch.inf] * (self._width - 1))
@@ -209,7 +215,7 @@ class Beam:
 
     def _visited_scores(self, plan: _Schedule) -> Tensor:
         """The scores of each visit. As in a MEMM, a label that may not stop is kept out of the last softmax."""
-        scores = self.scores.index_select(0, plan.rows)
+        scores = self._centred.index_select(0, plan.rows)
         may_stop = self.transitions[..., :-1, -1].isfinite().view(-1, self.num_labels).any(0)
         if self._local and not may_stop.all():
             return scores.masked_fill(rows.column(plan.final, scores.dim()) & ~may_stop, -torch.inf)
@@ -254,7 +260,7 @@ class Beam:
     def _search(self, plan: _Schedule, allowed: Tensor | None, gold: Tensor | None) -> _Trace:
         scores = self._visited_scores(plan)
         if not (scores.sum() < torch.inf and self.transitions.sum() < torch.inf):
-            visited = torch.zeros_like(self._live).index_fill(0, plan.rows, True)
+            visited = torch.zeros_like(self.live).index_fill(0, plan.rows, True)
             diagnosis.check_values(self.scores, self.transitions, self.layout, visited)
         forbidden = None if allowed is None else ~allowed[plan.rows, None]
         width, size, start = self._width, self.num_labels, 0

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchlinear.inference import arguments, diagnosis, spans
+from torchlinear.inference import arguments, diagnosis, spans, stepwise
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels import backends, lattice, ops, rows
 from torchlinear.kernels.rows import IGNORE
@@ -34,15 +34,37 @@ class Chain:
         shape: the shape of a batch of labels, (B,T) or (N,).
     """
 
+    # [N]: what was taken out of each row's scores to keep them precise. It changes only log Z and the scores of paths.
+    _constants: Tensor | None = None
+
     def __init__(self, scores: Tensor, transitions: Tensor, mask: Tensor | Layout | None = None) -> None:
         sizes = tuple(transitions.shape)
         if len(sizes) not in (2, 3) or sizes != sizes[:1] * len(sizes) or sizes[0] < 2:
-            raise ValueError(f"transitions must have shape [K+1,K+1] or [K+1,K+1,K+1], not {list(sizes)}")
+            remedy = "; for a table for each sequence, use Chain.per_sequence" if len(sizes) == 3 else ""
+            raise ValueError(f"transitions must have shape [K+1,K+1] or [K+1,K+1,K+1], not {list(sizes)}{remedy}")
         self.scores, self.layout, self.shape = arguments.pack(scores, mask, sizes[0] - 1)
         if transitions.device != scores.device:
             raise ValueError(f"the model must be on {scores.device} with the scores, not on {transitions.device}")
         dtype = torch.float64 if torch.float64 in (scores.dtype, transitions.dtype) else torch.float32
         self.transitions = transitions if transitions.dtype == dtype else transitions.to(dtype)
+
+    @staticmethod
+    def per_sequence(scores: Tensor, transitions: Tensor, mask: Tensor | Layout | None = None) -> "Chain":
+        """Return a first-order chain in which each sequence has its own `transitions` [B,K+1,K+1]."""
+        if transitions.dim() != 3:
+            raise ValueError(f"transitions must have shape [B,K+1,K+1], not {list(transitions.shape)}")
+        chain = Chain(scores, transitions.new_zeros(transitions.shape[1:]), mask)
+        offsets = chain.layout.offsets
+        arguments.expect("transitions", transitions, (offsets.shape[0] - 1, *chain.transitions.shape), scores)
+        centred, constants = chain._split_scores()
+        tables = transitions.to(centred.dtype)[rows.owners(offsets, centred.shape[0])]
+        stops = lattice.where_live(~rows.neighbours(offsets, chain.live, 1)[1], tables[:, :-1, -1], 0)
+        return chain.with_scores(stepwise.add_scores(centred, tables[..., :-1] + stops[:, None]), constants=constants)
+
+    @property
+    def live(self) -> Tensor:
+        """Bool [N]: the rows that are tokens."""
+        return rows.live_rows(self.scores, self.layout.mask)
 
     @property
     def num_labels(self) -> int:
@@ -63,14 +85,26 @@ class Chain:
         """Return log Z [B]: 0 for an empty sequence, and -inf for one with no legal path."""
         log_z = ops.forward_backward(*self._inputs())[0]
         self._refuse_nan(log_z)
-        return log_z
+        return log_z if self._constants is None else log_z + self._constant()
 
     def score(self, labels: Tensor) -> Tensor:
-        """Return [B]: the unnormalised log-probability of `labels` [B,T]."""
-        return self._score(self._complete(labels))
+        """Return the unnormalised log-probability [B] of `labels` [B,T], or [B,S] of paths [B,S,T] (packed: [S,N])."""
+        if self._has_many(labels):
+            paths, missing = self._many(labels)
+            scores = torch.where(missing, -math.inf, self._score(paths))
+        else:
+            scores = self._score(self._complete(labels))
+        return scores if self._constants is None else scores + rows.column(self._constant(), scores.dim())
 
     def log_prob(self, labels: Tensor) -> Tensor:
-        """Return log p(labels) [B] for `labels` [B,T]; -inf for an illegal path. -100 is refused at a live position."""
+        """Return log p(labels) [B] for `labels` [B,T], or [B,S] for S paths as `sample` and `topk` give them.
+
+        It is -inf for an illegal path, and for one of S paths that is all -100. Else -100 is refused at a token.
+        """
+        if self._has_many(labels):
+            chain = self.centred()
+            scores = chain.score(labels)
+            return torch.where(scores == -math.inf, -math.inf, scores - chain.log_partition()[:, None])
         nll = ops.forward_backward(*self._inputs(), self._complete(labels))[0]
         self._refuse_nan(nll)
         return -nll
@@ -80,9 +114,15 @@ class Chain:
         marginals = self._expectations()[1]
         return self._unpack(lattice.onto_scores(marginals, 2))
 
+    def log_marginals(self) -> Tensor:
+        """Return log p(y_t = k) as [B,T,K]: finite however small, and -inf only where it is forbidden or masked."""
+        logits = self._label_logits()
+        self._refuse_infinite(logits.detach().amax(1))
+        return self._unpack(lattice.where_live(self.live, stepwise.log_softmax(logits), -math.inf))
+
     def pairwise_marginals(self) -> Tensor:
         """Return p(previous label = j, y_t = k) as [B,T,K+1,K]; j is K at the first token. Zero where masked."""
-        return self._unpack(self._with(self._paired())._expectations()[1])
+        return self._unpack(self.with_scores(self._paired())._expectations()[1])
 
     def viterbi(self) -> Tensor:
         """Return the most probable labels [B,T], -100 where masked."""
@@ -95,10 +135,7 @@ class Chain:
 
         Where nothing is forbidden, that is the most probable label at each position.
         """
-        marginals = lattice.onto_scores(self._expectations()[1].detach(), 2)
-        gains = marginals if self.scores.dim() == 2 else marginals[:, None]
-        forbidden = torch.where(self.transitions == -math.inf, -math.inf, 0.0).to(gains.dtype)
-        return self._with(torch.where(self.scores == -math.inf, -math.inf, gains), forbidden).viterbi()
+        return self._legal_paths(lattice.onto_scores(self._expectations()[1].detach(), 2)).viterbi()
 
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
         """Return the k best paths [B,k,T] and their log-probabilities [B,k]; -100 and -inf where there are fewer.
@@ -107,12 +144,12 @@ class Chain:
         """
         if k < 1:
             raise ValueError(f"k must be at least 1, not {k}")
-        chain = self._centred()
+        chain = self.centred()
         paths, scores = ops.topk(*chain._inputs(), k)
         self._refuse_infinite(scores[:, 0])
         found = scores.isfinite()
         if torch.is_grad_enabled() and (chain.scores.requires_grad or chain.transitions.requires_grad):
-            scores = torch.stack([chain._score(path.clamp(min=0)) for path in paths], 1)
+            scores = chain._score(paths.T.clamp(min=0))
         log_probs = torch.where(found, scores - chain.log_partition()[:, None], -math.inf)
         return self._unpack_paths(paths), log_probs
 
@@ -128,13 +165,23 @@ class Chain:
         else:
             uniforms = torch.rand(size, dtype=dtype, device=device, generator=generator)
         paths = ops.sample(*self._inputs(), uniforms)
-        if ops.readable(paths) and ((paths[0] == IGNORE) & self._live()).any():
+        if ops.readable(paths) and ((paths[0] == IGNORE) & self.live).any():
             self.check()
         return paths.view(self.shape) if count is None else self._unpack_paths(paths)
 
+    def rsample(self, count: int | None = None, *, generator: torch.Generator | None = None) -> Tensor:
+        """Draw exact samples as one-hot labels, [B,T,K] or [B,count,T,K], zero where masked.
+
+        Their gradient is that of the marginals: the straight-through estimator.
+        """
+        marginals = self.marginals() if count is None else self.marginals().unsqueeze(-3)
+        labels = self.sample(count, generator=generator)
+        one_hot = labels[..., None] == torch.arange(self.num_labels, device=labels.device)
+        return one_hot + (marginals - marginals.detach())
+
     def entropy(self) -> Tensor:
         """Return the entropy of each sequence's distribution [B], in nats."""
-        chain = self._centred()
+        chain = self.centred()
         log_z, marginals, counts = chain._expectations()
         return _not_negative(log_z - chain._expected(marginals, counts, chain.scores, chain.transitions))
 
@@ -146,10 +193,10 @@ class Chain:
                 f"is not {list(other.shape)} with {other.num_labels}"
             )
         if ops.readable(self.scores) and not (
-            self._live().equal(other._live()) and self.layout.offsets.equal(other.layout.offsets)
+            self.live.equal(other.live) and self.layout.offsets.equal(other.layout.offsets)
         ):
             raise ValueError("kl needs chains over the same positions, but their masks differ")
-        p, q = self._centred()._like(other), other._centred()._like(self)
+        p, q = self.centred()._like(other), other.centred()._like(self)
         log_z, marginals, counts = p._expectations()
         gaps = _gap(p.scores, q.scores), _gap(p.transitions, q.transitions)
         divergence = p._expected(marginals, counts, *gaps) - log_z + q.log_partition()
@@ -158,11 +205,40 @@ class Chain:
 
     def span_log_prob(self, queries: Sequence[spans.Span]) -> Tensor:
         """Return [S]: for each `Span`, the log-probability of its labels and of the conditions on its neighbours."""
-        if self.order == 2:
-            chain = self._centred()
-            self._refuse_infinite(log_z := chain.log_partition())
-            return spans.in_sequences(queries, chain.scores, chain.transitions, self.layout, log_z)
-        return spans.in_windows(queries, self._with(self._paired())._expectations()[1], self.layout)
+        log_probs = spans.log_probs(queries, self.centred().scores, self.transitions, self.layout)
+        self._refuse_nan(log_probs)
+        return -_not_negative(-log_probs)
+
+    def tempered(self, temperature: float | Tensor) -> "Chain":
+        """Return the chain with scores and transitions divided by `temperature`, which may be a learnt scalar."""
+        if isinstance(temperature, Tensor) and temperature.numel() != 1:
+            raise ValueError(f"the temperature must be one number, not a tensor of shape {list(temperature.shape)}")
+        if (not isinstance(temperature, Tensor) or ops.readable(temperature)) and not 0 < temperature < math.inf:
+            raise ValueError(f"the temperature must be above 0 and finite, not {temperature}")
+        divisor = temperature.reshape(()) if isinstance(temperature, Tensor) else temperature
+        scores, constants = self._split_scores()
+        # Dividing -inf would give the temperature a gradient of NaN.
+        scores, table = (
+            torch.where(part == -math.inf, -math.inf, torch.where(part == -math.inf, 0, part) / divisor)
+            for part in (scores, self.transitions)
+        )
+        return self.with_scores(scores, table, constants=constants / divisor)
+
+    def detach(self) -> "Chain":
+        """Return the same distribution with no gradient."""
+        constants = None if self._constants is None else self._constants.detach()
+        return self.with_scores(self.scores.detach(), self.transitions.detach(), constants=constants)
+
+    def __len__(self) -> int:
+        return len(self.layout)
+
+    def __getitem__(self, index: arguments.Index) -> "Chain":
+        """Return the chain of some of the sequences. An integer gives a batch of one."""
+        kept, layout, shape = arguments.select(index, self.layout, self.shape)
+        constants = None if self._constants is None else self._constants[kept]
+        chain = self.with_scores(self.scores[kept], constants=constants)
+        chain.layout, chain.shape = layout, shape
+        return chain
 
     def restrict(self, labels: Tensor | None = None, transitions: Tensor | None = None) -> "Chain":
         """Return this chain given that only some paths may occur. Its log Z sums over those alone.
@@ -174,14 +250,14 @@ class Chain:
         """
         scores, table = self.scores, self.transitions
         if labels is not None:
-            allowed = self._allowed(labels)
+            allowed = arguments.allowed_rows(labels, self.shape, self.scores, self.layout)
             scores = torch.where(allowed if scores.dim() == 2 else allowed[:, None], scores, -math.inf)
         if transitions is not None:
             arguments.expect("transitions", transitions, tuple(table.shape[-max(2, transitions.dim()) :]), table)
             if transitions.dtype != torch.bool:
                 raise TypeError(f"transitions must be bool, True where allowed, not {transitions.dtype}")
             table = torch.where(transitions, table, -math.inf)
-        return self._with(scores, table)
+        return self.with_scores(scores, table, constants=self._constants)
 
     def check(self, labels: Tensor | None = None) -> None:
         """Raise ValueError, naming the position, for NaN, a sequence with no legal path, or bad gold `labels` [B,T].
@@ -202,30 +278,57 @@ class Chain:
     def __repr__(self) -> str:
         return f"Chain(shape={list(self.shape)}, num_labels={self.num_labels}, order={self.order})"
 
+    def with_scores(
+        self, scores: Tensor, transitions: Tensor | None = None, *, constants: Tensor | None = None
+    ) -> "Chain":
+        """Return a chain over the same rows with other packed `scores`, and perhaps other transitions.
+
+        `constants` [N] count as added to all the scores of each row.
+        """
+        chain = object.__new__(Chain)
+        chain.scores, chain.shape, chain.layout, chain._constants = scores, self.shape, self.layout, constants
+        chain.transitions = self.transitions if transitions is None else transitions
+        return chain
+
+    def masked(self, keep: Tensor) -> "Chain":
+        """Return this chain without the rows where bool `keep` [N] is False."""
+        chain, layout = self.with_scores(self.scores, constants=self._constants), self.layout
+        chain.layout = Layout(layout.offsets, layout.length, keep if layout.mask is None else layout.mask & keep)
+        return chain
+
+    def centred(self) -> "Chain":
+        """Return the same probabilities with each row's best score at 0, so that sums of scores stay precise.
+
+        Its scores are in the dtype of the results, with 0 in dead rows, so arithmetic on them is safe.
+        """
+        scores = self._clean_scores()
+        return self.with_scores(scores - _peaks(scores))
+
+    def _split_scores(self) -> tuple[Tensor, Tensor]:
+        """Return the centred scores, and the constants [N] that they lack."""
+        scores = self._clean_scores()
+        peaks = _peaks(scores)
+        return scores - peaks, peaks.flatten() if self._constants is None else peaks.flatten() + self._constants
+
+    def _constant(self) -> Tensor:
+        assert self._constants is not None
+        return rows.sum_by_sequence(torch.where(self.live, self._constants, 0), self.layout.offsets)
+
     def _inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, int]:
         return self.scores, self.transitions, self.layout.offsets, self.layout.mask, self.layout.length
 
-    def _with(self, scores: Tensor, transitions: Tensor | None = None, mask: Tensor | None = None) -> "Chain":
-        """Return a chain over the same rows with other scores, and perhaps other transitions or another mask [N]."""
-        chain = object.__new__(Chain)
-        chain.scores, chain.shape = scores, self.shape
-        chain.transitions = self.transitions if transitions is None else transitions
-        chain.layout = self.layout if mask is None else Layout(self.layout.offsets, self.layout.length, mask)
-        return chain
-
-    def _live(self) -> Tensor:
-        return rows.live_rows(self.scores, self.layout.mask)
-
     def _clean_scores(self) -> Tensor:
-        """Return the scores in the dtype of the results, with 0 in dead rows so that arithmetic on them is safe."""
         scores = self.scores.to(self.transitions.dtype)
         return scores if self.layout.mask is None else lattice.where_live(self.layout.mask, scores, 0)
 
-    def _centred(self) -> "Chain":
-        """Return the same distribution with each row's best score at 0, so that differences of sums stay precise."""
-        scores = self._clean_scores()
-        peaks = scores.detach().amax(tuple(range(1, scores.dim())), keepdim=True)
-        return self._with(scores - torch.where(peaks.isfinite(), peaks, 0))
+    def _label_logits(self) -> Tensor:
+        return stepwise.label_logits(self.centred().scores, self.transitions, self.layout)
+
+    def _legal_paths(self, scores: Tensor) -> "Chain":
+        """Return a chain with these `scores` [N,K] and no others, which forbids what this one forbids."""
+        table = torch.where(self.transitions == -math.inf, -math.inf, 0.0).to(scores.dtype)
+        scores = scores if self.scores.dim() == 2 else scores[:, None]
+        return self.with_scores(torch.where(self.scores == -math.inf, -math.inf, scores), table)
 
     def _paired(self) -> Tensor:
         return self.scores if self.scores.dim() == 3 else self.scores[:, None].expand(-1, self.num_labels + 1, -1)
@@ -234,7 +337,7 @@ class Chain:
         """Return the same distribution in a form (order, paired scores, dtype) that can hold `other` too."""
         dtype = torch.promote_types(self.transitions.dtype, other.transitions.dtype)
         table = self.transitions.expand(other.transitions.shape) if other.order > self.order else self.transitions
-        return self._with((self._paired() if other.scores.dim() == 3 else self.scores).to(dtype), table.to(dtype))
+        return self.with_scores((self._paired() if other.scores.dim() == 3 else self.scores).to(dtype), table.to(dtype))
 
     def _forbidden_by(self, other: "Chain") -> Tensor:
         """Return [B]: the most steps that `other` forbids on any legal path of this chain."""
@@ -242,7 +345,7 @@ class Chain:
             torch.where(own == -math.inf, -math.inf, (theirs == -math.inf).to(own.dtype))
             for own, theirs in ((self.scores, other.scores), (self.transitions, other.transitions))
         ]
-        return ops.viterbi(*self._with(marks[0], marks[1])._inputs())[1]
+        return ops.viterbi(*self.with_scores(marks[0], marks[1])._inputs())[1]
 
     def _expectations(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return log Z [B], marginals shaped like the scores, and each sequence's expected transition counts."""
@@ -257,28 +360,30 @@ class Chain:
         return emitted + (counts * by_table).flatten(1).sum(1)
 
     def _score(self, labels: Tensor) -> Tensor:
-        terms = rows.path_terms(self.scores, self.transitions, self.layout.offsets, self._live(), labels)
+        terms = rows.path_terms(self.scores, self.transitions, self.layout.offsets, self.live, labels)
         return rows.sum_by_sequence(terms, self.layout.offsets)
 
     def _complete(self, labels: Tensor) -> Tensor:
         """Return labels [N] that must name a label at every live position."""
         labels = arguments.label_rows(labels, self.shape, self.scores)
         if ops.readable(labels):
-            diagnosis.check_labels(labels, self._live(), self.layout, self.num_labels)
+            diagnosis.check_labels(labels, self.live, self.layout, self.num_labels)
             return labels
         return torch.where(labels == IGNORE, -1, labels)  # out of range, so the kernel refuses it if it is live
 
-    def _allowed(self, labels: Tensor) -> Tensor:
-        """Return bool [N,K] from either form that `restrict` takes."""
-        if isinstance(labels, Tensor) and (labels.dtype == torch.bool or labels.dim() > len(self.shape)):
-            arguments.expect("the allowed labels", labels, (*self.shape, self.num_labels), self.scores)
-            if labels.dtype != torch.bool:
-                raise TypeError(f"the allowed labels must be bool, not {labels.dtype}: convert them with .bool()")
-            return labels.flatten(0, -2)
-        pinned = arguments.label_rows(labels, self.shape, self.scores)
-        if ops.readable(pinned):
-            diagnosis.check_labels(pinned, self._live() & (pinned != IGNORE), self.layout, self.num_labels)
-        return (pinned[:, None] == IGNORE) | (pinned[:, None] == torch.arange(self.num_labels, device=pinned.device))
+    def _has_many(self, labels: Tensor) -> bool:
+        return isinstance(labels, Tensor) and labels.dim() == len(self.shape) + 1
+
+    def _many(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return complete paths [N,S], and which [B,S] stand in for a path that was all -100."""
+        paths, live, offsets = arguments.path_rows(labels, self.shape, self.scores), self.live, self.layout.offsets
+        named = rows.sum_by_sequence(((paths != IGNORE) & live[:, None]).float(), offsets)
+        missing = (named == 0) & (rows.live_counts(offsets, live)[:, None] > 0)
+        paths = torch.where(missing[rows.owners(offsets, paths.shape[0])], 0, paths)
+        if ops.readable(paths) and paths.numel():
+            for extreme in paths.aminmax(dim=1):
+                diagnosis.check_labels(extreme, live, self.layout, self.num_labels)
+        return paths, missing
 
     def _unpack(self, values: Tensor) -> Tensor:
         return values.reshape(*self.shape, *values.shape[1:])
@@ -293,6 +398,11 @@ class Chain:
     def _refuse_infinite(self, values: Tensor) -> None:
         if ops.readable(values) and not math.isfinite(sum(values.tolist())):
             self.check()
+
+
+def _peaks(scores: Tensor) -> Tensor:
+    """Return each row's best score, shaped to be subtracted; 0 where it is not finite."""
+    return scores.detach().amax(tuple(range(1, scores.dim())), keepdim=True).nan_to_num(0, 0, 0)
 
 
 def _gap(first: Tensor, second: Tensor) -> Tensor:

@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
+
+_WRAPPED_INTEGERS = (np.integer, Tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,10 @@ class Layout:
     mask: Tensor | None = None
     # N, once the offsets are known to be sound. It spares each later call a check, on a GPU ten launches.
     _rows: int | None = field(default=None, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.length, _WRAPPED_INTEGERS):  # GPU kernels take only Python's own integers
+            object.__setattr__(self, "length", int(self.length))
 
     @classmethod
     def from_lengths(cls, lengths: Iterable[int] | Tensor) -> "Layout":

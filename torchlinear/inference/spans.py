@@ -1,21 +1,27 @@
-"""The probability that a stretch of a sequence has given labels: a restricted sum over paths, divided by Z.
+"""The probability that a stretch of a sequence has given labels: a restricted sum over paths, divided by the full sum.
 
-Culotta and McCallum 2004 call it constrained forward-backward. At first order the posterior is itself a Markov
-chain, so the sum needs only the stretch and its two neighbours, and many spans of a long text cost little.
+Culotta and McCallum 2004 call it constrained forward-backward. Both sums need only a *window*: the stretch and its two
+neighbours, with the forward message standing in for all before it and the backward message for all after it. So the
+spans of a long text together cost about what the text does.
 """
 
 import bisect
 import math
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchlinear.inference import stepwise
 from torchlinear.inference.layout import Layout
-from torchlinear.kernels import ops, rows
+from torchlinear.kernels import lattice, ops, rows
 
-_ROWS_AT_ONCE = 1 << 16
+_SCORES_AT_ONCE = 1 << 21
+
+Choice = int | Collection[int]
 
 
 class Span(NamedTuple):
@@ -24,60 +30,61 @@ class Span(NamedTuple):
     Attributes:
         sequence: the index in the batch.
         start: the position of the first label.
-        labels: the labels of the tokens from there on; masked positions are passed over.
+        labels: for each token from there on, its label, or a set of labels that it may have. Masked positions are
+            passed over.
         before: the labels that the token before may have, if there is one; None allows all.
         after: likewise for the token after. Leaving out I-X here makes a BIO entity end where the span does.
     """
 
     sequence: int
     start: int
-    labels: Sequence[int]
+    labels: Sequence[Choice]
     before: Collection[int] | None = None
     after: Collection[int] | None = None
 
 
-class _Window(NamedTuple):
-    rows: list[int]
-    allowed: list[Collection[int] | None]
+class Windows(NamedTuple):
+    """The windows of some spans, packed end to end into M rows."""
+
+    rows: Tensor  # [M] the row of the chain that each stands for
+    allowed: Tensor  # bool [M,K]
+    layout: Layout
 
 
-def in_windows(queries: Sequence[Span], pairs: Tensor, layout: Layout) -> Tensor:
-    """Answer from a first-order chain's pairwise marginals `pairs` [N,K+1,K]."""
-    num_labels = pairs.shape[-1]
-    windows = _windows(queries, layout, pairs, whole=False)
-    index, allowed, packed = _gather(windows, pairs)
-    joint = pairs[index]
-    previous = joint.sum(2, keepdim=True)
-    given_previous = joint / torch.where(previous > 0, previous, 1)
-    # A window's first row comes from the start state, and has its plain marginals there.
-    steps = torch.cat([given_previous[:, :num_labels], joint.sum(1, keepdim=True)], 1)
-    possible = allowed[:, None] & (steps > 0)
-    scores = torch.where(possible, torch.where(possible, steps, 1).log(), -math.inf)
-    free = pairs.new_zeros(num_labels + 1, num_labels + 1)
-    return ops.forward_backward(scores, free, packed.offsets, None, packed.length)[0]
+def log_probs(queries: Sequence[Span], scores: Tensor, transitions: Tensor, layout: Layout) -> Tensor:
+    """Return [S] for a chain with centred `scores`; NaN for a span of a sequence that has no legal path."""
+    order, num_labels = transitions.dim() - 1, scores.shape[-1]
+    heads, tails = (sweep(scores, transitions, layout)[..., :-1] for sweep in (stepwise.alphas, stepwise.betas))
+    # Inside a window, the messages hold the weights of starting and stopping.
+    inner = torch.nn.functional.pad(transitions[:-1, ..., :-1], (0, 1, *[0, 0] * (order - 1), 0, 1))
+    row_size = num_labels if order == 1 and scores.dim() == 2 else num_labels**2
+    results = [transitions.new_zeros(0)]
+    for index, allowed, packed in windows(queries, scores, layout, _SCORES_AT_ONCE // row_size):
+        owner = rows.owners(packed.offsets, len(index))
+        position, length = torch.arange(len(index), device=index.device) - packed.offsets[owner], packed.offsets.diff()
+        # The forward message enters at the row that completes the window's first state.
+        entry, last = length.clamp(max=order)[owner] - 1, length[owner] - 1
+        whole = stepwise.add_scores(
+            lattice.where_live(position > entry, scores[index], 0),
+            lattice.where_live(position == entry, heads[index], 0)
+            + lattice.where_live(position == last, tails[index], 0),
+        )
+        part = torch.where(allowed if whole.dim() == 2 else allowed[:, None], whole, -math.inf)
+        some, every = (ops.forward_backward(x, inner, packed.offsets, None, packed.length)[0] for x in (part, whole))
+        results.append(torch.where((some == -math.inf) & every.isfinite(), -math.inf, some - every))
+    return torch.cat(results)
 
 
-def in_sequences(queries: Sequence[Span], scores: Tensor, transitions: Tensor, layout: Layout, log_z: Tensor) -> Tensor:
-    """Answer for any chain, by a restricted sweep over the whole sequence of each span."""
-    size = max(1, _ROWS_AT_ONCE // max(1, layout.length))
-    sums = [log_z[:0]]
-    for first in range(0, len(queries), size):
-        index, allowed, packed = _gather(_windows(queries[first : first + size], layout, scores, whole=True), scores)
-        restricted = torch.where(allowed if scores.dim() == 2 else allowed[:, None], scores[index], -math.inf)
-        sums.append(ops.forward_backward(restricted, transitions, packed.offsets, None, packed.length)[0])
-    return torch.cat(sums) - log_z[[query.sequence for query in queries]]
-
-
-def _windows(queries: Sequence[Span], layout: Layout, scores: Tensor, whole: bool) -> list[_Window]:
+def windows(queries: Sequence[Span], scores: Tensor, layout: Layout, rows_at_once: int) -> Iterator[Windows]:
+    """Check the `queries`, and yield their windows in order, in groups of about `rows_at_once` rows."""
     offsets, live = layout.offsets.tolist(), rows.live_rows(scores, layout.mask).nonzero()[:, 0].tolist()
-    windows = []
-    for query in queries:
+    sets = _LabelSets(scores.shape[-1])
+    index: list[int] = []
+    choices: list[int] = []
+    lengths: list[int] = []
+    for number, query in enumerate(queries, 1):
         if not 0 <= query.sequence < len(layout):
             raise ValueError(f"{query} is outside the batch of {len(layout)} sequences")
-        if not all(
-            0 <= label < scores.shape[-1] for label in (*query.labels, *(query.before or ()), *(query.after or ()))
-        ):
-            raise ValueError(f"{query} has a label out of range: expected 0 to {scores.shape[-1] - 1}")
         row = offsets[query.sequence] + query.start
         low, first, high = (
             bisect.bisect_left(live, at) for at in (row - query.start, row, offsets[query.sequence + 1])
@@ -85,19 +92,39 @@ def _windows(queries: Sequence[Span], layout: Layout, scores: Tensor, whole: boo
         end = first + len(query.labels)
         if not low <= first < end <= high or live[first] != row:
             raise ValueError(f"{query} must start at a token, have at least one label and end within its sequence")
-        allowed = {first - 1: query.before, end: query.after}
-        allowed.update({first + step: (label,) for step, label in enumerate(query.labels)})
-        ranks = range(low, high) if whole else range(max(low, first - 1), min(high, end + 1))
-        windows.append(_Window([live[rank] for rank in ranks], [allowed.get(rank) for rank in ranks]))
-    return windows
+        numbers = [sets.number(choice, query) for choice in (query.before, *query.labels, query.after)]
+        start, stop = max(low, first - 1), min(high, end + 1)
+        index += live[start:stop]
+        choices += numbers[start - first + 1 : stop - first + 1]
+        lengths.append(stop - start)
+        if len(index) >= rows_at_once or number == len(queries):
+            yield Windows(
+                torch.tensor(index, device=scores.device),
+                torch.from_numpy(np.stack(sets.flags)[choices]).to(scores.device),
+                Layout.from_lengths(lengths).to(scores.device),
+            )
+            index, choices, lengths = [], [], []
 
 
-def _gather(windows: list[_Window], scores: Tensor) -> tuple[Tensor, Tensor, Layout]:
-    """Return the rows [M] of all the windows, the labels allowed at each [M,K], and their layout."""
-    labels, device = range(scores.shape[-1]), scores.device
-    allowed = [[some is None or label in some for label in labels] for window in windows for some in window.allowed]
-    return (
-        torch.tensor([row for window in windows for row in window.rows], dtype=torch.long, device=device),
-        torch.tensor(allowed, dtype=torch.bool, device=device).view(-1, len(labels)),
-        Layout.from_lengths(len(window.rows) for window in windows).to(device),
-    )
+class _LabelSets:
+    """Numbers the different sets of labels that the queries name, so that each is checked and spelt out once."""
+
+    def __init__(self, num_labels: int) -> None:
+        self.num_labels = num_labels
+        self.numbers: dict[frozenset[int] | None, int] = {None: 0}
+        self.flags = [np.ones(num_labels, np.bool_)]
+
+    def number(self, choice: Choice | None, query: Span) -> int:
+        labels = choice if choice is None or isinstance(choice, frozenset) else _as_set(choice)
+        if labels is not None and labels not in self.numbers:
+            if not all(0 <= label < self.num_labels for label in labels):
+                raise ValueError(f"{query} has a label out of range: expected 0 to {self.num_labels - 1}")
+            self.numbers[labels] = len(self.flags)
+            self.flags.append(np.zeros(self.num_labels, np.bool_))
+            self.flags[-1][list(labels)] = True
+        return self.numbers[labels]
+
+
+def _as_set(choice: Choice) -> frozenset[int]:
+    choice = choice.tolist() if hasattr(choice, "tolist") else choice
+    return frozenset(map(operator.index, choice if isinstance(choice, Collection) else [choice]))

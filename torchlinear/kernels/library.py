@@ -49,6 +49,14 @@ def _sample_shapes(scores: Tensor, transitions: Tensor, offsets: Tensor, *rest: 
     return offsets.new_empty(rest[-1].shape)
 
 
+def _messages_shapes(scores: Tensor, transitions: Tensor, *rest: Any) -> Tensor:
+    return transitions.new_empty(scores.shape[0], *transitions.shape[1:])
+
+
+def _messages_backward_shapes(scores: Tensor, transitions: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return transitions.new_empty(scores.shape), transitions.new_empty(transitions.shape)
+
+
 def _define(name: str, schema: str, shapes: Callable[..., Any], kernel: Callable[..., Any] | None = None) -> Any:
     kernel = kernel or functools.partial(run, name)
 
@@ -92,6 +100,12 @@ hessian_product = _define(
     "hessian_product",
     f"({_CHAIN}, SymInt length, Tensor score_direction, Tensor transition_direction) -> (Tensor, Tensor)",
     _hessian_product_shapes,
+)
+messages = _define("messages", f"({_CHAIN}, SymInt length, bool backwards) -> Tensor", _messages_shapes)
+messages_backward = _define(
+    "messages_backward",
+    f"({_CHAIN}, SymInt length, bool backwards, Tensor result, Tensor gradient) -> (Tensor, Tensor)",
+    _messages_backward_shapes,
 )
 viterbi = _define("viterbi", f"({_CHAIN}, SymInt length) -> (Tensor, Tensor)", _viterbi_shapes)
 topk = _define("topk", f"({_CHAIN}, SymInt length, int k) -> (Tensor, Tensor)", _topk_shapes)

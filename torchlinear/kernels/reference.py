@@ -283,6 +283,59 @@ def sample(
     return steps.paths(paths, offsets, live, remainder.isfinite()[:, None].expand(-1, draws))
 
 
+def _pass_message(steps: _Steps, message: Tensor, step: int, backwards: bool) -> tuple[Tensor, Tensor]:
+    """Return the message on the other side of a step, and [B,*state,K]: each edge's share in its entry."""
+    local = lattice.local_scores(lattice.recentre(steps.read(steps.scores, step))[0], steps.transitions[None])
+    if backwards:
+        return lattice.normalise(local + message[..., :-1].unsqueeze(1), -1)
+    return lattice.advance(message, local)
+
+
+def messages(
+    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, backwards: bool
+) -> Tensor:
+    """Return alpha after each row, or `backwards` beta, as [N,*state], less a constant a row; 0 at dead rows."""
+    steps = _Steps(scores, transitions, offsets, rows.live_rows(scores, mask), length)
+    message = lattice.start(steps.batch, transitions)
+    message, result = (
+        transitions[..., -1].expand_as(message) if backwards else message,
+        steps.buffer(*message.shape[1:]),
+    )
+    for step in steps.backwards() if backwards else range(len(steps)):
+        passed = lattice.recentre(_pass_message(steps, message, step, backwards)[0])[0]
+        result[steps.target[step]] = message if backwards else passed
+        message = where_live(steps.live[step], passed, message)
+    return result[:-1]
+
+
+def messages_backward(
+    scores: Tensor,
+    transitions: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None,
+    length: int,
+    backwards: bool,
+    result: Tensor,
+    gradient: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
+    live = rows.live_rows(scores, mask)
+    steps = _Steps(scores, transitions, offsets, live, length)
+    previous, exists = rows.neighbours(offsets, live, -1)
+    arriving = result if backwards else where_live(exists, result[previous], lattice.start(1, transitions))
+    carried = gradient.new_zeros(steps.batch, *result.shape[1:])
+    by_row, moves = gradient.new_zeros(steps.size + 1, *scores.shape[1:]), torch.zeros_like(transitions[..., :-1])
+    for step in range(len(steps)) if backwards else steps.backwards():
+        shares, own = _pass_message(steps, steps.read(arriving, step), step, backwards)[1], steps.read(gradient, step)
+        leaving = carried.unsqueeze(-1) if backwards else (carried + own)[..., :-1].unsqueeze(1)
+        edges = where_live(steps.live[step], shares * leaving, 0)
+        by_row[steps.target[step]], moves = lattice.onto_scores(edges, scores.dim()), moves + edges.sum(0)
+        passed = lattice.as_states(edges.sum(1), 0) + own if backwards else edges.sum(-1)
+        carried = where_live(steps.live[step], passed, carried)
+    stops = carried.sum(0) if backwards else torch.zeros_like(carried.sum(0))
+    return by_row[:-1], torch.cat([moves, stops.unsqueeze(-1)], -1)
+
+
 def log_matmul(scores: Tensor, table: Tensor) -> Tensor:
     """Return [N,H]: the log of sum_k exp(scores[n,k] + table[h,k]), a block of rows at a time."""
     blocks = scores.split(max(1, _BLOCK // table.numel()))

@@ -48,7 +48,7 @@ def neighbours(offsets: Tensor, live: Tensor, step: int) -> tuple[Tensor, Tensor
 def histories(labels: Tensor, offsets: Tensor, live: Tensor, num_labels: int, order: int) -> list[Tensor]:
     """Return the `order` labels before each row, each [N], earliest first; K stands for the start."""
     found = [neighbours(offsets, live, -back) for back in range(order, 0, -1)]
-    return [torch.where(exists, labels[row], num_labels) for row, exists in found]
+    return [torch.where(column(exists, labels.dim()), labels[row], num_labels) for row, exists in found]
 
 
 def flat_index(labels: list[Tensor], size: int) -> Tensor:
@@ -60,9 +60,11 @@ def flat_index(labels: list[Tensor], size: int) -> Tensor:
 
 
 def sum_by_sequence(values: Tensor, offsets: Tensor) -> Tensor:
-    """Sum `values` [N] into [B], in float64 where the device has it."""
+    """Sum `values` [N,...] into [B,...], in float64 where the device has it."""
     wide = values if values.device.type == "mps" else values.double()
-    totals = wide.new_zeros(offsets.shape[0] - 1).index_add(0, owners(offsets, values.shape[0]), wide)
+    totals = wide.new_zeros(offsets.shape[0] - 1, *values.shape[1:]).index_add(
+        0, owners(offsets, values.shape[0]), wide
+    )
     return totals.to(values.dtype)
 
 
@@ -92,15 +94,14 @@ def reduce(values: Tensor, factors: Tensor, reduction: str) -> Tensor:
 
 
 def path_terms(scores: Tensor, transitions: Tensor, offsets: Tensor, live: Tensor, labels: Tensor) -> Tensor:
-    """Return [N]: what each row adds to the score of the path `labels` [N]. A last row adds the stop weight."""
+    """Return what each row adds to the score of the path `labels` [N], or of S paths [N,S], the stop included."""
     num_labels, order = scores.shape[-1], transitions.dim() - 1
-    labels = torch.where(live, labels, 0)
-    history = histories(labels, offsets, live, num_labels, order)
-    if scores.dim() == 3:
-        scores = scores.gather(1, history[-1][:, None, None].expand(-1, 1, num_labels))[:, 0]
-    emitted = scores.gather(1, labels[:, None])[:, 0]
-    table = transitions.reshape(-1)
-    moved = table.index_select(0, flat_index([*history, labels], num_labels + 1))
-    stopped = table.index_select(0, flat_index([*history[1:], labels], num_labels + 1) * (num_labels + 1) + num_labels)
+    paths = torch.where(live[:, None], labels[:, None] if labels.dim() == 1 else labels, 0)
+    history = histories(paths, offsets, live, num_labels, order)
+    emitted = scores.flatten(1).gather(1, history[-1] * num_labels + paths if scores.dim() == 3 else paths)
+    moves = flat_index([*history, paths], num_labels + 1)
+    stops = flat_index([*history[1:], paths], num_labels + 1) * (num_labels + 1) + num_labels
+    moved, stopped = (transitions.reshape(-1).index_select(0, at.flatten()).view(at.shape) for at in (moves, stops))
     _, continues = neighbours(offsets, live, 1)
-    return torch.where(live, emitted + moved + torch.where(continues, 0, stopped), 0)
+    terms = torch.where(live[:, None], emitted + moved + torch.where(continues[:, None], 0, stopped), 0)
+    return terms.view(labels.shape)

@@ -62,7 +62,7 @@ def _compiled() -> Any:
 
 
 def _is_compiled(operand: Tensor) -> bool:
-    return operand.is_cpu and backends.forced.get() != "reference" and _compiled().supports(operand)
+    return backends.numba_serves(operand) and _compiled().supports(operand)
 
 
 def _run_product(weight: Tensor, *pattern: Any) -> Any:

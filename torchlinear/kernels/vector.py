@@ -5,8 +5,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from torchlinear.kernels import vector_reference
-from torchlinear.kernels.backends import forced
+from torchlinear.kernels import backends, vector_reference
 
 # Shorter vectors fit the cache, and small problems are the ill-conditioned ones that need an exact history.
 _SHORTEST_FUSED = 1 << 16
@@ -14,12 +13,7 @@ _SHORTEST_FUSED = 1 << 16
 
 def kernels_for(weights: Tensor) -> ModuleType:
     """The module that has the functions of `vector_reference` for vectors like `weights` [W]."""
-    if (
-        weights.is_cpu
-        and weights.dtype == torch.float32
-        and len(weights) >= _SHORTEST_FUSED
-        and forced.get() != "reference"
-    ):
+    if backends.numba_serves(weights) and weights.dtype == torch.float32 and len(weights) >= _SHORTEST_FUSED:
         from torchlinear.kernels.cpu import vector
 
         return vector

@@ -1,14 +1,14 @@
 """What the Markov models share, and questions that can be asked of any model's parameters."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchlinear.inference import arguments
+from torchlinear.inference import arguments, diagnosis, losses, stepwise
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
+from torchlinear.inference.targets import LossOptions, Targets, is_soft, read_targets
 from torchlinear.kernels import ops, rows
 from torchlinear.models.transitions import Transitions
 
@@ -55,37 +55,73 @@ class ChainModel(Model):
         reduction: str = "mean",
         weights: Tensor | None = None,
         costs: Tensor | None = None,
+        label_smoothing: float = 0.0,
+        token_weights: Tensor | None = None,
+        class_weights: Tensor | None = None,
+        max_margin: bool = False,
     ) -> Tensor:
-        """Return the negative conditional log-likelihood of `labels`.
+        """Return the negative conditional log-likelihood of `labels`, or the loss that the options make of it.
 
         Args:
             inputs: scores [B,T,K], or what the encoder takes.
-            labels: [B,T], with -100 where there is no token. For partial labels, bool [B,T,K]: the labels that
-                each token may have; the loss is then that of all such paths together.
+            labels: [B,T], with -100 where there is no token. For soft targets, probabilities [B,T,K]. For partial
+                labels, bool [B,T,K]: the labels that each token may have; the loss is that of all such paths together.
             mask: [B,T], zero where there is no token; or a `Layout`.
             reduction: "mean" over the sequences that are not empty, "token_mean", "sum", or "none" for [B].
             weights: [B]. A weight of 2 counts as the sequence twice.
             costs: for a softmax-margin loss (Gimpel and Smith 2010): [K], the cost of missing each gold label,
                 or [K,K], the cost of [gold, predicted]. A right label costs nothing.
+            label_smoothing: the share of each token's target that is spread over all labels. Illegal paths get none.
+            token_weights: [B,T], the weight of each token's term, -log p(its label | the labels before it).
+            class_weights: [K], a further factor of that term, by the token's label.
+            max_margin: use the structured hinge loss, with `costs` as the margins; by default 1 for a wrong label.
         """
-        if isinstance(labels, Tensor) and labels.dtype == torch.bool:
-            if costs is not None:
-                raise ValueError("costs need one gold label a token, so they cannot go with partial labels")
-            return _partial_loss(self(inputs, mask), labels, reduction, weights)
-        chain = self._unnormalised(inputs, mask)
-        gold = arguments.label_rows(labels, chain.shape, chain.scores)
+        options = LossOptions(costs, label_smoothing, token_weights, class_weights, max_margin)
+        partial = isinstance(labels, Tensor) and labels.dtype == torch.bool
+        chain: Chain = self(inputs, mask) if partial else self._unnormalised(inputs, mask)
         weights = arguments.loss_weights(weights, reduction, len(chain.layout), chain.transitions)
-        if costs is not None:
-            margins = arguments.cost_rows(costs, gold, self.num_labels, chain.transitions)
-            chain = chain._with(chain.scores + (margins if chain.scores.dim() == 2 else margins[:, None]))
-        return checked(self._nll(chain, gold, reduction, weights), chain, labels, weights)
+        if partial:
+            if given := options.given():
+                raise ValueError(f"{given[0]} cannot go with partial labels, which give a token no one target")
+            return losses.partial_nll(chain, labels, reduction, weights)
+        if options.given() or is_soft(labels, chain.shape):
+            return self._loss_with_options(chain, labels, options, reduction, weights)
+        gold = arguments.label_rows(labels, chain.shape, chain.scores)
+        return losses.checked(self._nll(chain, gold, reduction, weights), chain, labels, weights)
 
     def terms(self, inputs: Any, labels: Tensor, mask: Mask = None) -> tuple[Tensor, Tensor]:
         """Return `gold` [B], which is linear in the scores and weights, and `log_norm` [B]: NLL = log_norm - gold."""
+        chain, gold = self._labelled(inputs, labels, mask)
+        return chain.score(labels), self._log_norm(chain, gold)
+
+    def next_label_logits(self, inputs: Any, labels: Tensor, mask: Mask = None) -> Tensor:
+        """Return packed [N,K], whose softmax is p(y_t | the `labels` before t, x). Dead rows hold no meaning."""
+        chain, gold = self._labelled(inputs, labels, mask)
+        return self._logits(chain.centred(), gold, chain.live)
+
+    def _labelled(self, inputs: Any, labels: Tensor, mask: Mask) -> tuple[Chain, Tensor]:
+        """Return the unnormalised chain without the positions labelled -100, and the checked labels [N]."""
         chain = self._unnormalised(inputs, mask)
         gold = arguments.label_rows(labels, chain.shape, chain.scores)
-        chain = chain._with(chain.scores, mask=rows.live_rows(gold, chain.layout.mask, gold))
-        return chain.score(labels), self._log_norm(chain, gold)
+        chain = chain.masked(gold != rows.IGNORE)
+        if ops.readable(gold):
+            diagnosis.check_labels(gold, chain.live, chain.layout, self.num_labels)
+        return chain, gold
+
+    def _loss_with_options(
+        self, chain: Chain, labels: Tensor, options: LossOptions, reduction: str, weights: Tensor | None
+    ) -> Tensor:
+        targets = read_targets(labels, options, chain.shape, chain.layout.mask, self.num_labels, chain.transitions)
+        if targets.gold is not None and ops.readable(targets.gold):
+            diagnosis.check_labels(targets.gold, targets.live, chain.layout, self.num_labels)
+        chain = chain.masked(targets.live).centred()
+        if targets.margins is not None:
+            chain = chain.with_scores(stepwise.add_scores(chain.scores, targets.margins))
+        sizes = targets.sizes(chain.scores.dtype) if reduction == "token_mean" else targets.live
+        loss = losses.reduced(self._losses(chain, targets), chain.layout, sizes, reduction, weights)
+        if targets.gold is None:
+            return losses.checked(loss, chain.restrict(labels != 0), None, weights)
+        return losses.checked(loss, chain, labels, weights)
 
     def _unnormalised(self, inputs: Any, mask: Mask) -> Chain:
         """Return the chain whose path score is `gold`."""
@@ -95,37 +131,29 @@ class ChainModel(Model):
     def _log_norm(self, chain: Chain, labels: Tensor) -> Tensor:
         return chain.log_partition()
 
+    def _logits(self, chain: Chain, labels: Tensor, live: Tensor) -> Tensor:
+        """Return [N,K]: log p(y_t | the `labels` before t, x), less a constant a row."""
+        scores = stepwise.looking_ahead(chain.scores, chain.transitions, chain.layout)
+        return stepwise.given_history(scores, chain.transitions, chain.layout.offsets, live, labels)
+
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
-        if weights is None or not (weights.requires_grad or ops.transformed()):
-            return ops.forward_backward(*chain._inputs(), labels, weights, reduction)[0]
-        live = rows.live_rows(labels, chain.layout.mask, labels)
-        return reduced(ops.forward_backward(*chain._inputs(), labels)[0], chain.layout, live, reduction, weights)
+        return losses.nll(chain, labels, reduction, weights)
 
+    def _losses(self, chain: Chain, targets: Targets) -> Tensor:
+        """Return the loss [B] of each sequence of a centred chain, whose scores hold the margins."""
+        if targets.probabilities is not None:
+            return losses.soft_nll(chain, targets.probabilities, targets)
+        assert targets.gold is not None
+        if targets.max_margin and targets.weighted:
+            raise ValueError("a CRF's max_margin loss has no term for each token to weigh; use costs or weights")
+        if targets.max_margin:
+            return losses.hinge(chain, targets.gold)
+        return self._token_losses(chain, targets) if targets.weighted else self._nll(chain, targets.gold, "none", None)
 
-def reduced(losses: Tensor, layout: Layout, live: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
-    """Weigh and reduce `losses` [B], whose sequences have the `live` [N] rows."""
-    factors = rows.shares(rows.live_counts(layout.offsets, live), weights, reduction, losses.dtype)
-    return rows.reduce(losses, factors, reduction)
-
-
-def checked(loss: Tensor, chain: Chain, labels: Tensor | None, weights: Tensor | None = None) -> Tensor:
-    """Return `loss`; but on the CPU in eager mode, if it is not finite, raise ValueError with the cause."""
-    if ops.readable(loss) and not math.isfinite(sum(loss.tolist()) if loss.dim() else loss.item()):
-        if weights is not None:  # a sequence of weight 0 cannot be the cause
-            counted = (weights != 0)[rows.owners(chain.layout.offsets, chain.scores.shape[0])]
-            chain = chain._with(chain.scores, mask=chain._live() & counted)
-        chain.check(labels)
-    return loss
-
-
-def _partial_loss(chain: Chain, allowed: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
-    weights = arguments.loss_weights(weights, reduction, len(chain.layout), chain.transitions)
-    chain = chain._centred()
-    restricted = chain.restrict(allowed)
-    log_sum = restricted.log_partition()
-    losses = torch.where(log_sum == -math.inf, math.inf, chain.log_partition() - log_sum)
-    loss = reduced(losses - losses.detach().clamp(max=0), chain.layout, chain._live(), reduction, weights)
-    return checked(loss, restricted, None, weights)
+    def _token_losses(self, chain: Chain, targets: Targets) -> Tensor:
+        assert targets.gold is not None
+        by_token = losses.token_losses(self._logits(chain, targets.gold, targets.live), targets)
+        return rows.sum_by_sequence(by_token, chain.layout.offsets)
 
 
 def count_weights(model: nn.Module) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchlinear.inference import arguments, diagnosis
+from torchlinear.inference import arguments
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels import rows
@@ -137,7 +137,7 @@ class HMM(ChainModel):
         if not hasattr(self.encoder, "count"):
             raise ValueError(f"{type(self.encoder).__name__} has no `count` method; train it with a gradient solver")
         chain, labels = self._labelled(inputs, labels, mask)
-        live, offsets, size = chain._live(), chain.layout.offsets, self.num_labels + 1
+        live, offsets, size = chain.live, chain.layout.offsets, self.num_labels + 1
         labels, amounts = labels.masked_fill(~live, 0), live.double()
         if (weights := arguments.loss_weights(weights, "sum", len(chain.layout), amounts)) is not None:
             amounts = amounts * rows.spread(weights, offsets, amounts)
@@ -164,14 +164,6 @@ class HMM(ChainModel):
         crf = CRF(self.num_labels, order=self.order, encoder=encoder, constraints=table.isfinite()).to(table)
         crf.transitions.weight.copy_(table.nan_to_num(neginf=0))
         return crf
-
-    def _labelled(self, inputs: Any, labels: Tensor, mask: Mask) -> tuple[Chain, Tensor]:
-        """The chain without the positions labelled -100, and the checked labels [N]."""
-        chain: Chain = self(inputs, mask)
-        labels = arguments.label_rows(labels, chain.shape, chain.scores)
-        live = rows.live_rows(labels, chain.layout.mask, labels)
-        diagnosis.check_labels(labels, live, chain.layout, self.num_labels)
-        return chain._with(chain.scores, mask=live), labels
 
 
 def _without_padding(inputs: Any, mask: Mask) -> Any:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
-from torch.nn import functional
 
 from torchlinear.inference import arguments
+from torchlinear.inference.losses import softmax_losses, token_losses
+from torchlinear.inference.targets import LossOptions, is_soft, read_targets
 from torchlinear.kernels import lattice, ops, rows
 from torchlinear.kernels.rows import IGNORE
 from torchlinear.models.base import Model
@@ -40,7 +41,7 @@ class LogLinear(Model):
         """Return the distribution over labels, with batch shape [B]."""
         logits = self._logits(inputs, mask)
         _refuse_unless_finite(logits.detach().amax(1), logits)
-        return Categorical(logits=logits, validate_args=False)
+        return Categorical(logits=logits - lattice.peak(logits, 1), validate_args=False)
 
     def decode(self, inputs: Any, mask: Tensor | None = None) -> Tensor:
         """Return the most probable labels [B]."""
@@ -58,15 +59,28 @@ class LogLinear(Model):
         reduction: str = "mean",
         weights: Tensor | None = None,
         costs: Tensor | None = None,
+        label_smoothing: float = 0.0,
+        class_weights: Tensor | None = None,
+        max_margin: bool = False,
     ) -> Tensor:
-        """Return the negative log-likelihood of `labels` [B], passing over -100. The options are `CRF.loss`'s."""
+        """Return the negative log-likelihood of `labels` [B], passing over -100, or of soft targets [B,K].
+
+        The options are `CRF.loss`'s. An example is one token, so "mean" and "token_mean" are the same.
+        """
         logits = self._logits(inputs, mask)
-        labels, live = self._gold(labels, logits)
-        weights = arguments.loss_weights(weights, reduction, labels.shape[0], logits)
-        if costs is not None:
-            logits = logits + arguments.cost_rows(costs, labels, self.num_labels, logits)
-        losses = softmax_losses(logits, labels, live)
-        factors = rows.shares(live.long(), weights, reduction, losses.dtype)
+        options, shape = LossOptions(costs, label_smoothing, None, class_weights, max_margin), (logits.shape[0],)
+        weights = arguments.loss_weights(weights, reduction, shape[0], logits)
+        soft = is_soft(labels, shape)
+        if not soft:
+            labels, sizes = self._gold(labels, logits)
+        if soft or options.given():
+            targets = read_targets(labels, options, shape, None, self.num_labels, logits)
+            if targets.margins is not None:
+                logits = logits - lattice.peak(logits, 1) + targets.margins
+            losses, sizes = token_losses(logits, targets), targets.sizes(logits.dtype)
+        else:
+            losses = softmax_losses(logits, labels, sizes)
+        factors = rows.shares(sizes, weights, "token_mean" if reduction == "mean" else reduction, losses.dtype)
         _refuse_unless_finite(torch.where(factors != 0, losses.detach(), 0), logits)
         return rows.reduce(losses, factors, reduction)
 
@@ -102,17 +116,6 @@ class LogLinear(Model):
                 f"label {int(labels[index])} of example {index} is out of range: expected 0 to {self.num_labels - 1}"
             )
         return labels, live
-
-
-def softmax_losses(logits: Tensor, labels: Tensor, live: Tensor) -> Tensor:
-    """Return -log softmax(logits)[label] as [N]: 0 at dead rows, and inf with no gradient for a forbidden label."""
-    labels = torch.where(live, labels, 0)
-    forbidden = live & (logits.detach().gather(1, labels[:, None])[:, 0] == -math.inf)
-    usable = live & ~forbidden
-    if not (ops.readable(usable) and usable.all()):
-        logits = lattice.where_live(usable, logits, 0)
-    losses = functional.cross_entropy(logits, labels, reduction="none")
-    return torch.where(forbidden, math.inf, torch.where(live, losses, 0))
 
 
 def _refuse_unless_finite(values: Tensor, logits: Tensor) -> None:

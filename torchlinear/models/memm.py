@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchlinear.inference import stepwise
 from torchlinear.inference.chain import Chain
+from torchlinear.inference.targets import Targets
 from torchlinear.kernels import lattice, ops, rows
 from torchlinear.kernels.log_matmul import log_matmul
 from torchlinear.models.base import ChainModel, Mask
@@ -45,8 +47,11 @@ class MEMM(ChainModel):
 
     def forward(self, inputs: Any, mask: Mask = None) -> Chain:
         """Return the distribution over labels, for scores [B,T,K] (after the encoder) and `mask` [B,T]."""
-        chain = self._unnormalised(inputs, mask)
-        live, offsets = chain._live(), chain.layout.offsets
+        return self._normalised(self._unnormalised(inputs, mask))
+
+    def _normalised(self, chain: Chain) -> Chain:
+        chain = chain.centred()
+        live, offsets = chain.live, chain.layout.offsets
         scores = self._before_softmax(chain, live)
         normalisers = _normalisers(scores, chain.transitions)  # [N,*history]
         if ops.readable(scores) and not (scores.detach().flatten(1).amax(1) < math.inf).all():
@@ -59,7 +64,7 @@ class MEMM(ChainModel):
         scores = scores - rows.column(opening, scores.dim())
         if scores.dim() != folded.dim():
             scores, folded = (part if part.dim() == 3 else part[:, None] for part in (scores, folded))
-        return chain._with(scores - folded)
+        return chain.with_scores(scores - folded)
 
     def _unnormalised(self, inputs: Any, mask: Mask) -> Chain:
         return Chain(self.encode(inputs), self.transitions(), mask)
@@ -76,22 +81,22 @@ class MEMM(ChainModel):
 
     def _logits(self, chain: Chain, labels: Tensor, live: Tensor) -> Tensor:
         """Return [N,K]: the input of each token's softmax, given the gold history."""
-        size = self.num_labels
-        history = rows.histories(labels.clamp(0, size - 1), chain.layout.offsets, live, size, self.order)
         scores = self._before_softmax(chain, live)
-        if scores.dim() == 3:
-            scores = scores.gather(1, history[-1][:, None, None].expand(-1, 1, size))[:, 0]
-        moves = chain.transitions[..., :-1].reshape(-1, size).index_select(0, rows.flat_index(history, size + 1))
-        return scores + moves
+        return stepwise.given_history(scores, chain.transitions, chain.layout.offsets, live, labels)
 
     def _log_norm(self, chain: Chain, labels: Tensor) -> Tensor:
-        live = chain._live()
+        live = chain.live
         normalisers = lattice.normalise(self._logits(chain, labels, live), 1)[0]
         return rows.sum_by_sequence(torch.where(live, normalisers, 0), chain.layout.offsets)
 
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
         live = rows.live_rows(labels, chain.layout.mask, labels)
-        return local_nll(self._logits(chain, labels, live), chain, labels, reduction, weights)
+        return local_nll(self._logits(chain.centred(), labels, live), chain, labels, reduction, weights)
+
+    def _losses(self, chain: Chain, targets: Targets) -> Tensor:
+        if targets.probabilities is None:
+            return self._token_losses(chain, targets)
+        return super()._losses(self._normalised(chain), targets)
 
 
 def _normalisers(scores: Tensor, transitions: Tensor) -> Tensor:

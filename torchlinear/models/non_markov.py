@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torchlinear.inference import arguments, diagnosis
 from torchlinear.inference.beam import Beam, History
 from torchlinear.inference.chain import Chain
+from torchlinear.inference.losses import reduced
 from torchlinear.kernels import rows
-from torchlinear.models.base import Mask, Model, reduced
+from torchlinear.models.base import Mask, Model
 from torchlinear.models.transitions import Table, Transitions
 
 __all__ = ["EarlierLabel", "HistoryFeature", "LabelBeforeRun", "NonMarkovCRF"]
@@ -135,7 +136,7 @@ class NonMarkovCRF(Model):
             return found + firsts
 
         history = History(self.history_weight.to(chain.transitions.dtype), contexts)
-        scores = chain._unpack(chain.scores)
+        scores = chain.scores.reshape(*chain.shape, *chain.scores.shape[1:])
         return Beam(scores, chain.transitions, mask, width=self.width, history=history)
 
     def decode(self, inputs: tuple[Any, Tensor], mask: Mask = None) -> Tensor:

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchlinear.inference import arguments, diagnosis
+from torchlinear.inference import diagnosis, losses
 from torchlinear.inference.chain import Chain
+from torchlinear.inference.independent import IndependentChain
+from torchlinear.inference.targets import Targets
 from torchlinear.kernels import ops, rows
-from torchlinear.models.base import ChainModel, Mask, reduced
-from torchlinear.models.log_linear import softmax_losses
+from torchlinear.models.base import ChainModel, Mask
 
 
 class Softmax(ChainModel):
@@ -27,15 +28,16 @@ class Softmax(ChainModel):
 
     def forward(self, inputs: Any, mask: Mask = None) -> Chain:
         """Return the distribution over labels, for scores [B,T,K] (after the encoder) and `mask` [B,T]."""
-        scores = self.encode(inputs)
-        arguments.floating_scores(scores)
-        chain = Chain(scores, scores.new_zeros(self.num_labels + 1, self.num_labels + 1), mask)
-        if chain.scores.dim() != 2:
-            raise ValueError("Softmax cannot take scores that depend on the previous label; use MEMM or CRF")
-        return chain
+        return IndependentChain(self.encode(inputs), self.num_labels, mask)
+
+    def _logits(self, chain: Chain, labels: Tensor, live: Tensor) -> Tensor:
+        return chain.scores.to(chain.transitions.dtype)
 
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
         return local_nll(chain.scores.to(chain.transitions.dtype), chain, labels, reduction, weights)
+
+    def _losses(self, chain: Chain, targets: Targets) -> Tensor:
+        return rows.sum_by_sequence(losses.token_losses(chain.scores, targets), chain.layout.offsets)
 
 
 def local_nll(logits: Tensor, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
@@ -43,5 +45,5 @@ def local_nll(logits: Tensor, chain: Chain, labels: Tensor, reduction: str, weig
     live = rows.live_rows(labels, chain.layout.mask, labels)
     if ops.readable(labels):
         diagnosis.check_labels(labels, live, chain.layout, chain.num_labels)
-    losses = rows.sum_by_sequence(softmax_losses(logits, labels, live), chain.layout.offsets)
-    return reduced(losses, chain.layout, live, reduction, weights)
+    by_sequence = rows.sum_by_sequence(losses.softmax_losses(logits, labels, live), chain.layout.offsets)
+    return losses.reduced(by_sequence, chain.layout, live, reduction, weights)

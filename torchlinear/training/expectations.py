@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchlinear.inference.layout import Layout
 from torchlinear.kernels import rows
 from torchlinear.models.memm import MEMM
 from torchlinear.training.batches import Batch, check_repeatable
@@ -99,11 +100,13 @@ def _weighted(values: Tensor, batch: Batch) -> Tensor:
 def _entropies(model: LinearModel, batch: Batch) -> Tensor:
     live = batch.live().flatten()
     if isinstance(model, MEMM):
-        chain = model._unnormalised(batch.inputs, batch.mask)
-        local = torch.special.entr(model._logits(chain, batch.labels.flatten(), live).softmax(1)).sum(1)
-        return rows.sum_by_sequence(torch.where(live, local, 0), chain.layout.offsets)
+        logits = model.next_label_logits(batch.inputs, batch.labels, batch.mask)
+        local = torch.where(live, torch.special.entr(logits.softmax(1)).sum(1), 0)
+        if isinstance(batch.mask, Layout):
+            return rows.sum_by_sequence(local, batch.mask.offsets)
+        return local.view(batch.labels.shape).sum(1)
     distribution = model(batch.inputs, batch.mask)
     if isinstance(distribution, torch.distributions.Categorical):
         return torch.where(live, torch.special.entr(distribution.probs).sum(1), 0)
-    entropies: Tensor = distribution._with(distribution.scores, mask=live).entropy()
+    entropies: Tensor = distribution.masked(live).entropy()
     return entropies

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from torchlinear.kernels.cpu import arrays
 from torchlinear.kernels.cpu.batch import Array, Batch
+from torchlinear.kernels.cpu.messages import messages as messages
+from torchlinear.kernels.cpu.messages import messages_backward as messages_backward
 
 
 def supports(scores: Tensor, transitions: Tensor) -> bool:

@@ -134,7 +134,7 @@ class GIS(Solver):
         if not isinstance(model, CRF):
             return float(sums[live].max() + table.max())
         chain = Chain(sums, table, batch.mask)
-        chain = chain._with(chain.scores, mask=live.flatten())
+        chain = chain.masked(live.flatten())
         return float(chain.score(chain.viterbi()).max())
 
 
