@@ -94,12 +94,19 @@ def test_other_corpora_are_not_taken_for_documents(tmp_path, content):
     [
         ({"text": TEXT, "label": ENTITIES}, "code points"),
         ({"text": TEXT, "label": [[3, 7, "PER"], [12, 20, "LOC"]]}, "UTF-16 units, with CR LF as one"),
+        ({"text": TEXT, "entities": [[2.0, 5, "PER "], [11, 19, "LOC"]]}, "code points, with accents composed"),
         ({"data": {"text": TEXT}, "annotations": [answer(1)]}, "UTF-16 units"),
     ],
 )
 def test_another_unit_is_taken_only_on_evidence_and_with_a_notice(tmp_path, record, unit):
     with pytest.warns(UserWarning, match=f"fit only as {unit}, and are read so: 1 .*line 1"):
         assert read_documents(lines(tmp_path, record)) == [GOLD]
+
+
+def test_offsets_that_fit_no_unit_are_kept_with_a_notice(tmp_path):
+    with pytest.warns(UserWarning, match="most entities start or end inside a word.*line 1"):
+        [document] = read_documents(lines(tmp_path, {"text": "<b>Ada</b> ran", "label": [[0, 4, "PER"]]}))
+    assert document.entities[0].text == "<b>A"
 
 
 def test_what_was_rejected_skipped_or_only_predicted_is_not_gold(tmp_path):

@@ -140,17 +140,22 @@ def _annotations(item: object, origin: Origin) -> Iterator[Annotation]:
         whole = [fields.get("start", fields.get("start_offset")), fields.get("end", fields.get("end_offset"))]
         parts = fields.get("parts") or [whole]
         kinds = fields.get("labels", [fields.get("label", fields.get("type"))])
-        if _is_list_of(parts, list) and all(len(part) == 2 and _is_list_of(part, int) for part in parts):
+        if _is_list_of(parts, list) and all(len(part) == 2 and all(map(_is_whole, part)) for part in parts):
             score, quoted = fields.get("probability", fields.get("score")), fields.get("text")
             probability = score if isinstance(score, int | float) and 0 <= score <= 1 else None
-            ranges = tuple((start, end) for start, end in parts)
+            ranges = tuple((int(start), int(end)) for start, end in parts)
             if _is_list_of(kinds, str) or _is_list_of(kinds, int):  # Early doccano gave a type's number.
                 for kind in kinds:
                     yield Annotation(
-                        ranges, str(kind), origin, quoted if isinstance(quoted, str) else None, probability
+                        ranges, str(kind).strip(), origin, quoted if isinstance(quoted, str) else None, probability
                     )
                 return
     raise InputError(f"expected an entity with a start, an end and a label, got {quote(item)}", origin=origin)
+
+
+def _is_whole(value: object) -> bool:
+    """pandas writes 3 as 3.0."""
+    return type(value) is int or (isinstance(value, float) and value.is_integer())
 
 
 def _is_list_of(value: object, kind: type) -> bool:

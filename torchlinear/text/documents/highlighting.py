@@ -103,7 +103,7 @@ def highlight(text: str, entities: Iterable[Marked], start: int, end: int) -> st
 
 def _mark(entity: Marked, part: int) -> tuple[str, str]:
     """The opening tag and the caption of one part of an entity."""
-    hue = zlib.crc32(entity.type.encode(errors="replace")) * 137 % 360
+    hue = zlib.crc32(entity.type.encode(errors="replace")) // 2910 % 360  # The divisor sets PER, LOC and ORG apart.
     count = len(entity.ranges)
     details = [f"part {part} of {count}"] if count > 1 else []
     if entity.probability is not None and part == count:

@@ -5,11 +5,14 @@ the line end CR LF as one character. A file does not say which. So a tool's usua
 shows it to be wrong and another of that tool's units to be right: by the quoted text, or else by the edges of words.
 """
 
+import contextlib
 import re
 import unicodedata
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import regex
 
 from torchlinear.text.documents.document import Document, Mention
 from torchlinear.text.documents.notes import Notes
@@ -24,6 +27,7 @@ class Unit(NamedTuple):
     name: str
     utf16: bool = False
     crlf_as_one: bool = False
+    composed: bool = False  # The text was annotated in NFC, and its accents were decomposed later.
     first: int = 0  # The offset of the text's first character.
 
 
@@ -34,6 +38,8 @@ UTF16_CRLF_AS_ONE = Unit("UTF-16 units, with CR LF as one", utf16=True, crlf_as_
 AFTER_MARK = Unit("code points, with a byte-order mark before the text", first=1)
 
 _WIDE = re.compile("[\U00010000-\U0010ffff]")
+_COUNTED_OTHERWISE = regex.compile(r"\r\n|.[\p{M}\u1160-\u11ff]+|[\U00010000-\U0010ffff]")  # With Hangul's vowels.
+_IN_WORD = regex.compile(r"[\p{Lu}\p{Ll}][\p{Ll}\p{M}]")
 
 
 class Annotation(NamedTuple):
@@ -57,42 +63,60 @@ def place(text: str, annotations: Sequence[Annotation], units: Sequence[Unit], n
     if not annotations:
         return []
     usual, *others = units
+    others += [unit._replace(name=f"{unit.name}, with accents composed", composed=True) for unit in units]
     others = [unit for unit in others if _differences(text, unit) != _differences(text, usual)]
     is_quoted = all(annotation.quoted is not None for annotation in annotations)
-    failure, found = None, []
     try:
         found = _placed(text, annotations, usual)
-        if is_quoted or not others or _fit_words(text, found):
-            return found
-    except InputError as error:
-        failure = error
-    for unit in others:
-        try:
-            instead = _placed(text, annotations, unit)
-        except InputError:
-            continue
-        if is_quoted or _fit_words(text, instead):
-            notes.add(f"documents whose offsets fit only as {unit.name}, and are read so", annotations[0].origin)
+    except InputError:
+        if instead := _in_another_unit(text, annotations, others, is_quoted, notes):
             return instead
-    if failure is not None:
-        raise failure
+        raise
+    if is_quoted:
+        return found
+    if others and not _fit_words(text, found):
+        found = _in_another_unit(text, annotations, others, is_quoted, notes) or found
+    cutting = sum(any(edge and _IN_WORD.match(text, edge - 1) for edge in entity[:2]) for entity in found)
+    if cutting > len(found) / 2:
+        what = "documents where most entities start or end inside a word, as if the text was changed afterwards"
+        notes.add(what, annotations[0].origin)
     return found
 
 
-def _differences(text: str, unit: Unit) -> tuple[bool, bool, int]:
-    return unit.utf16 and bool(_WIDE.search(text)), unit.crlf_as_one and "\r\n" in text, unit.first
+def _in_another_unit(
+    text: str, annotations: Sequence[Annotation], units: Sequence[Unit], is_quoted: bool, notes: Notes
+) -> list[Mention] | None:
+    for unit in units:
+        with contextlib.suppress(InputError):
+            found = _placed(text, annotations, unit)
+            if is_quoted or _fit_words(text, found):
+                notes.add(f"documents whose offsets fit only as {unit.name}, and are read so", annotations[0].origin)
+                return found
+    return None
+
+
+def _differences(text: str, unit: Unit) -> tuple[bool, bool, bool, int]:
+    """The ways in which the unit differs from code points, as far as they matter for this text."""
+    composes = unit.composed and not unicodedata.is_normalized("NFC", text)
+    return unit.utf16 and bool(_WIDE.search(text)), unit.crlf_as_one and "\r\n" in text, composes, unit.first
+
+
+def _width(piece: str, unit: Unit) -> int:
+    if piece == "\r\n" and unit.crlf_as_one:
+        return 1
+    piece = unicodedata.normalize("NFC", piece) if unit.composed else piece
+    return len(piece) + (len(_WIDE.findall(piece)) if unit.utf16 else 0)
 
 
 def _placed(text: str, annotations: Sequence[Annotation], unit: Unit) -> list[Mention]:
-    # After each character that the unit counts otherwise: the unit's offset, and what must be added from there on.
-    marks, shifts = [-1], [-unit.first]
-    odd = [pattern for pattern, used in ((_WIDE.pattern, unit.utf16), ("\r\n", unit.crlf_as_one)) if used]
-    for match in re.finditer("|".join(odd), text) if odd else ():
-        marks.append(match.start() - shifts[-1])
-        shifts.append(shifts[-1] + (1 if match[0] == "\r\n" else -1))
+    # From each of the unit's offsets in `marks` on, the number in `shifts` must be added to give a code point.
+    marks, shifts = [0], [-unit.first]
+    for match in _COUNTED_OTHERWISE.finditer(text) if any(_differences(text, unit)) else ():
+        shifts.append(shifts[-1] + len(match[0]) - _width(match[0], unit))
+        marks.append(match.end() - shifts[-1])
 
     def code_point(offset: int) -> int:
-        return offset + shifts[max(bisect_left(marks, offset) - 1, 0)]
+        return offset + shifts[max(bisect_right(marks, offset) - 1, 0)]
 
     found = []
     for ranges, kind, origin, quoted, probability in annotations:
