@@ -88,7 +88,7 @@ class Probe(tl.Solver):
     def step(self):
         gradient = self.objective.zeros()
         nll = self.objective.nll(gradient)
-        self.found.update(nll=nll, gradient=self.objective.split(gradient), chunks=self.objective.census.batches)
+        self.found.update(nll=nll, gradient=self.objective.split(gradient), chunks=self.objective.total.batches)
         return Step(nll, stop_reason="converged")
 
 

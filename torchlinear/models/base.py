@@ -10,6 +10,7 @@ from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
 from torchlinear.inference.targets import LossOptions, Targets, is_soft, read_targets
 from torchlinear.kernels import ops, rows
+from torchlinear.models.calling import call_encoder
 from torchlinear.models.transitions import Transitions
 
 Mask = Tensor | Layout | None
@@ -27,8 +28,7 @@ class Model(nn.Module):
 
     def encode(self, inputs: Any) -> Tensor:
         """Return the scores of `inputs`."""
-        scores: Tensor = inputs if self.encoder is None else self.encoder(inputs)
-        return scores
+        return call_encoder(self.encoder, inputs)
 
     def extra_repr(self) -> str:
         return f"num_labels={self.num_labels}"

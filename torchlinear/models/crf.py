@@ -9,6 +9,7 @@ from torch import nn
 
 from torchlinear.inference.chain import Chain
 from torchlinear.models.base import ChainModel, Mask
+from torchlinear.models.encoders import with_mask
 from torchlinear.models.transitions import Table, Transitions
 
 
@@ -42,4 +43,4 @@ class CRF(ChainModel):
 
     def forward(self, inputs: Any, mask: Mask = None) -> Chain:
         """Return the distribution over labels, for scores [B,T,K] (after the encoder) and `mask` [B,T]."""
-        return Chain(self.encode(inputs), self.transitions(), mask)
+        return Chain(self.encode(with_mask(self.encoder, inputs, mask)), self.transitions(), mask)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchlinear.models.calling import Masked, call_encoder, is_packed, mask_names
+
 __all__ = ["JointLinear", "Sum"]
 
 
@@ -23,7 +25,7 @@ class Sum(nn.Module):
 
     def forward(self, inputs: Sequence[Any]) -> Tensor:
         """Return the summed scores, given a tuple with one input for each encoder."""
-        parts: list[Tensor] = [encoder(part) for encoder, part in self.pair_up(inputs)]
+        parts: list[Tensor] = [call_encoder(encoder, part) for encoder, part in self.pair_up(inputs)]
         # The narrow ones come first, so that they are added before they are broadcast.
         total, *others = sorted(parts, key=lambda part: part.dim())
         for part in others:
@@ -42,6 +44,22 @@ class Sum(nn.Module):
         if len(inputs) != len(self.encoders):
             raise ValueError(f"Sum has {len(self.encoders)} encoders but got {len(inputs)} inputs")
         return list(zip(self.encoders, inputs))
+
+
+def takes_mask(encoder: nn.Module | None) -> bool:
+    """Whether the encoder, or one in a `Sum`, takes a mask or lengths."""
+    if isinstance(encoder, Sum):
+        return any(takes_mask(summand) for summand in encoder.encoders)
+    return encoder is not None and bool(mask_names(encoder))
+
+
+def with_mask(encoder: nn.Module | None, inputs: Any, mask: object) -> Any:
+    """Return the inputs for `Model.encode`: with the mask [B,T], if the encoder takes one or they are packed."""
+    if isinstance(inputs, Masked) or not (mask is None or isinstance(mask, Tensor)):
+        return inputs
+    if isinstance(encoder, Sum):
+        return tuple(with_mask(summand, part, mask) for summand, part in encoder.pair_up(inputs))
+    return Masked(inputs, mask) if takes_mask(encoder) or is_packed(inputs) else inputs
 
 
 class JointLinear(nn.Module):

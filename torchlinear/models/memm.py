@@ -18,6 +18,7 @@ from torchlinear.inference.targets import Targets
 from torchlinear.kernels import lattice, ops, rows
 from torchlinear.kernels.log_matmul import log_matmul
 from torchlinear.models.base import ChainModel, Mask
+from torchlinear.models.encoders import with_mask
 from torchlinear.models.softmax import local_nll
 from torchlinear.models.transitions import Table, Transitions
 
@@ -67,7 +68,7 @@ class MEMM(ChainModel):
         return chain.with_scores(scores - folded)
 
     def _unnormalised(self, inputs: Any, mask: Mask) -> Chain:
-        return Chain(self.encode(inputs), self.transitions(), mask)
+        return Chain(self.encode(with_mask(self.encoder, inputs, mask)), self.transitions(), mask)
 
     def _before_softmax(self, chain: Chain, live: Tensor) -> Tensor:
         """Return the scores, with -inf at each last token for the labels that may not stop."""

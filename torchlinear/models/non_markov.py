@@ -19,6 +19,7 @@ from torchlinear.inference.chain import Chain
 from torchlinear.inference.losses import reduced
 from torchlinear.kernels import rows
 from torchlinear.models.base import Mask, Model
+from torchlinear.models.encoders import with_mask
 from torchlinear.models.transitions import Table, Transitions
 
 __all__ = ["EarlierLabel", "HistoryFeature", "LabelBeforeRun", "NonMarkovCRF"]
@@ -119,7 +120,7 @@ class NonMarkovCRF(Model):
         """Return the beam, for `inputs` (scores or the encoder's input, keys) and `mask` [B,T]."""
         if not isinstance(inputs, tuple | list) or len(inputs) != 2 or not isinstance(inputs[1], Tensor):
             raise TypeError("inputs must be a pair: the scores or the encoder's input, and keys such as word ids [B,T]")
-        chain, keys = Chain(self.encode(inputs[0]), self.transitions(), mask), inputs[1]
+        chain, keys = Chain(self.encode(with_mask(self.encoder, inputs[0], mask)), self.transitions(), mask), inputs[1]
         axes = len(chain.shape)
         arguments.expect("keys", keys, (*chain.shape, *keys.shape[axes : axes + 1]), chain.scores)
         keys = (keys if keys.dim() > axes else keys[..., None]).flatten(0, -2)

@@ -13,6 +13,7 @@ from torchlinear.inference.independent import IndependentChain
 from torchlinear.inference.targets import Targets
 from torchlinear.kernels import ops, rows
 from torchlinear.models.base import ChainModel, Mask
+from torchlinear.models.encoders import with_mask
 
 
 class Softmax(ChainModel):
@@ -28,7 +29,7 @@ class Softmax(ChainModel):
 
     def forward(self, inputs: Any, mask: Mask = None) -> Chain:
         """Return the distribution over labels, for scores [B,T,K] (after the encoder) and `mask` [B,T]."""
-        return IndependentChain(self.encode(inputs), self.num_labels, mask)
+        return IndependentChain(self.encode(with_mask(self.encoder, inputs, mask)), self.num_labels, mask)
 
     def _logits(self, chain: Chain, labels: Tensor, live: Tensor) -> Tensor:
         return chain.scores.to(chain.transitions.dtype)

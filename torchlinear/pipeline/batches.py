@@ -10,7 +10,7 @@ from torchlinear.inference.layout import Layout
 from torchlinear.pipeline.adapter import Adapter
 from torchlinear.pipeline.blocks import Array, Block
 from torchlinear.text.features.strings import offsets_of
-from torchlinear.training.batches import Batch, as_batch
+from torchlinear.training.batches import Batch
 
 # A chunk of full-batch training holds about this many scores, and at most this many features.
 CHUNK_SCORES = 1 << 23
@@ -67,7 +67,7 @@ class Batches(Sequence[Batch]):
             self._bounds = np.append(np.arange(0, count, batch_size), count)
         self._held: list[Batch] | None = None
         if hold_on is not None:
-            self._held, self._blocks = [as_batch(batch, hold_on) for batch in self], ()
+            self._held, self._blocks = [batch.to(hold_on) for batch in self], ()
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

@@ -1,9 +1,9 @@
-"""A batch, and what training needs to know about a stream of them."""
+"""The one form of a batch that solvers see, and the size and checksum of a pass over such batches."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,75 +11,131 @@ from torch import Tensor, nn
 
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels.rows import IGNORE
+from torchlinear.models.calling import mask_arguments, signature_of
+
+LabelSets = Mapping[str, Tensor] | Sequence[Tensor]
 
 
-class Batch(NamedTuple):
-    """Inputs, labels ([B], [B,T] or [N]; if partial, bool [...,K]), a mask or `Layout`, and weights [B]."""
+@dataclass(frozen=True)
+class Batch:
+    """One batch. `batch_forms.as_batch` makes it from what a user has.
+
+    Attributes:
+        inputs: what the model takes. For a model whose `forward` returns the loss, all its arguments by name.
+        labels: [B], [B,T] or [N]; if partial or soft, [...,K]. Of several label sets, the first.
+        mask: a tensor, a `Layout` or None.
+        weights: [B], or None.
+        label_sets: all the label sets, if there are several.
+        options: further keyword arguments of the model's `loss`.
+        words: a list of strings for each sequence, to show in examples.
+    """
 
     inputs: Any
     labels: Tensor
     mask: Any = None
     weights: Tensor | None = None
+    label_sets: LabelSets | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    words: Sequence[Sequence[str]] | None = None
+
+    def to(self, device: torch.device) -> "Batch":
+        """This batch on `device`."""
+        parts = (self.inputs, self.labels, self.mask, self.weights, self.label_sets, self.options)
+        return Batch(*_move(parts, device), words=self.words)  # type: ignore[misc]
 
     def loss(self, model: nn.Module, reduction: str = "sum") -> Tensor:
-        """Call `model.loss`, with only those optional arguments that the batch has."""
+        """The model's loss, summed or for each sequence. A `forward` gives only the sum."""
+        if not has_loss_method(model):
+            return self.summed_loss(model(**self.inputs))
         function: Any = model.loss
-        mask = () if self.mask is None else (self.mask,)
+        labels = self.labels if self.label_sets is None else self.label_sets
         weights = {} if self.weights is None else {"weights": self.weights}
-        loss: Tensor = function(self.inputs, self.labels, *mask, reduction=reduction, **weights)
+        mask = self.mask_argument(function, 2, self.mask)
+        loss: Tensor = function(self.inputs, labels, *mask, reduction=reduction, **weights, **self.options)
         return loss
+
+    def summed_loss(self, output: Any) -> Tensor:
+        """The sum behind the loss in a `forward`'s output, which is taken to be a mean over the labels."""
+        loss = output[0] if isinstance(output, tuple | list) else getattr(output, "loss", output)
+        loss = loss.get("loss") if isinstance(loss, Mapping) else loss
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"a tensor {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TypeError(
+                f"the model has no loss method, so its forward must return a loss, but it gave {found} for the "
+                f"arguments {', '.join(self.inputs)}; pass labels, or {WRAP_IT}"
+            )
+        count = self.tokens_by_sequence().sum().to(loss.device)
+        # The mean over no labels is NaN.
+        return torch.where(count > 0, loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * count, 0)
+
+    def mask_argument(self, function: Any, position: int, mask: Any) -> tuple[Any, ...]:
+        """`mask` as the argument of `function` at `position`; nothing, if it is None and may be left out."""
+        signature = signature_of(function)
+        name = signature.positional[position] if position < len(signature.positional) else "reduction"
+        if mask is None:
+            if name not in signature.required or name == "reduction":
+                return ()
+            mask = self.live() if self.live().dim() > 1 else None
+        if name == "lengths" and isinstance(mask, Tensor) and mask.dim() == 2:
+            return tuple(mask_arguments([name], mask).values())
+        return (mask,)
+
+    def by_label_set(self) -> dict[str, "Batch"]:
+        """A batch for each label set, by its name or number. The only set of a plain batch is named ""."""
+        if self.label_sets is None:
+            return {"": self}
+        return {name: replace(self, labels=labels, label_sets=None) for name, labels in named(self.label_sets).items()}
 
     def live(self) -> Tensor:
         """Which labels count: bool [B], [B,T] or [N]."""
-        partial = self.labels.dtype == torch.bool and self.labels.dim() > 1
-        live = self.labels.new_ones(self.labels.shape[:-1]) if partial else self.labels != IGNORE
+        labels = self.labels
         mask = self.mask if isinstance(self.mask, Tensor) else getattr(self.mask, "mask", None)
+        soft = labels.is_floating_point() and (mask is None or mask.shape != labels.shape)
+        if labels.dim() > 1 and (soft or labels.dtype == torch.bool):
+            live = labels.new_ones(labels.shape[:-1], dtype=torch.bool)
+        else:
+            live = labels != IGNORE
         # A classifier's mask is [B,K] and marks candidates, not positions.
         return live & (mask != 0) if mask is not None and mask.shape == live.shape else live
 
     def mask_for_decoding(self) -> Any:
         """The mask under which decoding sees the chain that the loss sees: without the positions labelled -100."""
-        if isinstance(self.mask, Layout):
-            return self.mask if bool((self.labels != IGNORE).all()) else replace(self.mask, mask=self.live())
-        if self.labels.dim() == 1 or bool((self.labels != IGNORE).all()):
+        if self.label_sets is not None or bool((self.labels != IGNORE).all()):
             return self.mask
-        return self.live()
+        if isinstance(self.mask, Layout):
+            return replace(self.mask, mask=self.live())
+        return self.mask if self.labels.dim() == 1 else self.live()
 
     def tokens_by_sequence(self) -> Tensor:
-        """The number of live labels in each sequence: [B]."""
+        """The number of live labels in each sequence, in the label set that has the most: [B]."""
+        if self.label_sets is not None:
+            return torch.stack([batch.tokens_by_sequence() for batch in self.by_label_set().values()]).amax(0)
         live = self.live()
         if isinstance(self.mask, Layout):
             return nn.functional.pad(live.flatten().cumsum(0), (1, 0))[self.mask.offsets].diff()
         return live.flatten(1).sum(1) if live.dim() > 1 else live.long()
 
 
-def as_batch(item: object, device: torch.device | None = None) -> Batch:
-    """Check one item of a user's batches, and move it to `device`."""
-    if not isinstance(item, tuple | list) or not 2 <= len(item) <= 4 or not isinstance(item[1], Tensor):
-        found = type(item).__name__
-        if isinstance(item, tuple | list):
-            found = f"({', '.join(type(part).__name__ for part in item[:5])})"
-        raise TypeError(
-            f"a batch must be (inputs, labels[, mask[, weights]]) with a tensor of labels, got {found}; "
-            "for one batch, pass [(inputs, labels)]"
-        )
-    return Batch(*(item if device is None else (_move(part, device) for part in item)))
+WRAP_IT = "wrap a bare network as LogLinear(num_labels, encoder=network) or CRF(num_labels, encoder=network)"
 
 
-def check_repeatable(name: str, batches: object) -> None:
-    """Refuse what cannot be iterated once for each iteration."""
-    if isinstance(batches, Iterator):
-        raise TypeError(
-            f"{name} is a {type(batches).__name__}, which can be read only once; "
-            "pass a list, a DataLoader or another object whose __iter__ starts again"
-        )
+def has_loss_method(model: nn.Module) -> bool:
+    """Whether the model has a `loss` to call. A criterion such as `self.loss = nn.CrossEntropyLoss()` is not one."""
+    loss = getattr(model, "loss", None)
+    return callable(loss) and not type(loss).__module__.startswith("torch.nn")
+
+
+def named(sets: LabelSets) -> dict[str, Tensor]:
+    """Label sets by name, or by number if they have no names."""
+    return {str(name): labels for name, labels in (sets.items() if isinstance(sets, Mapping) else enumerate(sets))}
 
 
 def _move(value: Any, device: torch.device) -> Any:
     if hasattr(value, "to"):
         return value.to(device)
     if isinstance(value, Mapping):
-        return {key: _move(part, device) for key, part in value.items()}
+        # pack_padded_sequence takes lengths only on the CPU.
+        return {key: part if key == "lengths" else _move(part, device) for key, part in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(_move(part, device) for part in value))
     if isinstance(value, tuple | list):
@@ -88,8 +144,8 @@ def _move(value: Any, device: torch.device) -> Any:
 
 
 @dataclass
-class Census:
-    """The size of some data, and a checksum that tells it from other data."""
+class DataSize:
+    """How much data has been read, and a checksum that tells it from other data."""
 
     batches: int = 0
     sequences: int = 0
@@ -98,26 +154,30 @@ class Census:
     """The summed weights of the sequences that are not empty."""
     checksum: int = 0
 
+    def add(self, batch: Batch, *, checksum: bool) -> None:
+        """Count one more batch."""
+        tokens = batch.tokens_by_sequence().cpu()
+        counted = tokens > 0
+        if batch.weights is None:
+            self.weight += int(counted.sum())
+        elif (weights := torch.as_tensor(batch.weights)).shape == tokens.shape:
+            self.weight += float(weights.cpu().double()[counted].sum())
+        else:
+            raise ValueError(
+                f"the weights of batch {self.batches} must have one entry for each of its {len(tokens)} "
+                f"sequences, got shape {list(weights.shape)}"
+            )
+        self.batches += 1
+        self.sequences += len(tokens)
+        self.tokens += int(tokens.sum())
+        if checksum:
+            parts = (batch.inputs, batch.labels, batch.mask, batch.weights, batch.label_sets or (), batch.options)
+            self.checksum = _checksum(parts, self.checksum)
+
     @classmethod
-    def take(cls, batches: Iterable[object], *, checksum: bool) -> "Census":
-        """Read the batches once."""
-        census = cls()
-        for item in batches:
-            batch = as_batch(item)
-            tokens = batch.tokens_by_sequence()
-            census.batches += 1
-            census.sequences += len(tokens)
-            census.tokens += int(tokens.sum())
-            weights = torch.ones(len(tokens)) if batch.weights is None else torch.as_tensor(batch.weights)
-            if weights.shape != tokens.shape:
-                raise ValueError(
-                    f"the weights of batch {census.batches - 1} must have one entry for each of its {len(tokens)} "
-                    f"sequences, got shape {list(weights.shape)}"
-                )
-            census.weight += float(weights.cpu().double()[tokens.cpu() > 0].sum())
-            if checksum:
-                census.checksum = _checksum(batch, census.checksum)
-        return census
+    def summed(cls, sizes: Iterable["DataSize"]) -> "DataSize":
+        """The size of several shares of the data together."""
+        return cls(*map(sum, zip(*(vars(size).values() for size in sizes))))
 
 
 def _checksum(value: object, running: int, depth: int = 0) -> int:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchlinear.training.files import write_by_rename
 
-FORMAT = 1
+FORMAT = 2
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -62,17 +62,29 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             version = int(metadata["torchlinear_checkpoint"])
-            if version == FORMAT:
+            if version in (1, FORMAT):
                 state: dict[str, Any] = _decode(json.loads(metadata["state"]), file)
-                return state
+                return state if version == FORMAT else _from_format_1(state)
     except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(
             f"{path} is damaged or is not a checkpoint ({error}); train without resuming to start again"
         ) from error
     raise ValueError(
-        f"{path} has checkpoint format {version}, and this torchlinear reads format {FORMAT}; "
+        f"{path} has checkpoint format {version}, and this torchlinear reads formats 1 to {FORMAT}; "
         "resume with the version that wrote it"
     )
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has a row of history for each iteration, no accumulation, and no record of the dev data."""
+    run, solver = state["run"], state["identity"]["solver"]
+    run["iterations"], run["best_row"] = (
+        len(run["history"]),
+        run["best_iteration"] - 1 if run["best_iteration"] else None,
+    )
+    if "optimizer" in solver:
+        solver["accumulate"] = 1
+    return {**state, "dev": None, "format": 1}
 
 
 def check_storable(state: Mapping[str, Any]) -> None:
@@ -110,20 +122,31 @@ def _decode(value: Any, file: Any) -> Any:
         return value
     ((kind, content),) = value.items()
     if kind == "tensor":
-        return file.get_tensor(content)
+        # A view of the file would keep it mapped, and Windows cannot replace a file that is mapped.
+        return file.get_tensor(content).clone()
     parts = _decode(content, file)
     if kind == "tuple":
         return tuple(parts)
     return Counter(dict(parts)) if kind == "counter" else dict(parts)
 
 
-def differences(saved: Any, present: Any, name: str = "") -> list[str]:
+class ChangedError(ValueError):
+    """The data or the options are not those of the checkpoint."""
+
+
+def check_unchanged(saved: Mapping[str, Any], present: Mapping[str, Any]) -> None:
+    """Raise a `ChangedError` that names the differences between two descriptions of a run, if there are any."""
+    if changes := _differences(saved, present):
+        raise ChangedError("; ".join(changes[:6]) + (f"; and {len(changes) - 6} more" if len(changes) > 6 else ""))
+
+
+def _differences(saved: Any, present: Any, name: str = "") -> list[str]:
     """Say, entry by entry, how two JSON descriptions of a run differ."""
     if isinstance(saved, dict) and isinstance(present, dict):
         return [
             difference
             for key in {**saved, **present}
-            for difference in differences(saved.get(key), present.get(key), f"{name}.{key}" if name else key)
+            for difference in _differences(saved.get(key), present.get(key), f"{name}.{key}" if name else key)
         ]
     if json.dumps(saved) == json.dumps(present) or saved == present:
         return []

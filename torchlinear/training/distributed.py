@@ -1,5 +1,6 @@
 """The few collective operations that training needs. With one process each of them does nothing."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,6 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 T = TypeVar("T")
+
+# How Gloo and NCCL say that another process has gone. Their other errors have causes of their own.
+_LOST_CONTACT = re.compile(r"connection (closed|reset|refused)|broken pipe|timed out|remote process exited", re.I)
 
 
 class Ranks:
@@ -21,6 +25,9 @@ class Ranks:
         self.device = device
         self.bytes_exchanged = 0
         """Bytes of tensors that this rank has put into sums so far."""
+        if self.size > 1 and device.type == "cuda" and device.index is not None:
+            # NCCL exchanges Python objects through the current card, which is card 0 on every rank until it is set.
+            torch.cuda.set_device(device)
 
     @property
     def leader(self) -> bool:
@@ -89,6 +96,8 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
+            if self.size == 1 or not _LOST_CONTACT.search(str(error)):
+                raise
             raise ConnectionError(
                 f"rank {self.rank} of {self.size} lost contact with another rank, which has probably failed or been "
                 f"killed; see that rank's output, then resume the run ({str(error).splitlines()[0]})"

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels import rows
 from torchlinear.models.memm import MEMM
-from torchlinear.training.batches import Batch, check_repeatable
+from torchlinear.training.batch_forms import check_repeatable
+from torchlinear.training.batches import Batch
 from torchlinear.training.objective import Objective
 from torchlinear.training.solvers.linear import LinearModel, linear_model
 
@@ -71,8 +72,7 @@ def feature_expectations(model: nn.Module, batches: Iterable[Any]) -> Expectatio
     checked = linear_model(model, "feature_expectations")
     check_repeatable("batches", batches)
     objective = Objective(model, batches)
-    if (count := objective.total.weight) == 0:
-        raise ValueError("there are no expectations to take: the batches hold no labelled token with a weight")
+    count = objective.total.weight
     expected = objective.zeros()
     nll = objective.nll()
     objective.accumulate(lambda batch: _weighted(_terms(model, batch)[1], batch), expected)

@@ -7,16 +7,19 @@ The sum runs over batches, one graph at a time, and then over ranks. Its value i
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from torchlinear.training.batches import Batch, Census, as_batch
+from torchlinear.training.batch_forms import as_batch
+from torchlinear.training.batches import Batch, DataSize
 from torchlinear.training.distributed import Ranks
+from torchlinear.training.modes import Modes
 from torchlinear.training.penalty import Penalty
 from torchlinear.training.randomness import Randomness
 
@@ -37,11 +40,12 @@ class Objective:
         parameters: its trainable parameters by name, in the order of the flat vector.
         penalty: `.l1`, `.l2`, the `.parameters` that they cover, and `.value()`.
         ranks: the processes that share the work; `ranks.sum_(tensor)` sums over them.
-        census: the `.batches`, `.sequences`, `.tokens` and summed `.weight` of this rank's data.
+        counted: whether `count` has read the data, as it has for every solver that does not take mini-batch steps.
+        shards: then, the `.batches`, `.sequences`, `.tokens` and summed `.weight` of each rank's data.
         total: the same for all ranks together.
-        passes: how many times the data has been read since the census.
-        pause: a solver whose state is whole between two batches calls this there, with the share of the iteration
-            that is done. The Trainer may then write a checkpoint, or stop the run by raising.
+        passes: how many times the data has been read since it was counted.
+        pause: a solver whose state is whole between two steps calls this there. The Trainer may then score, write a
+            checkpoint, or stop the run by raising.
     """
 
     def __init__(
@@ -54,6 +58,8 @@ class Objective:
         penalize: Iterable[str] | None = None,
         ranks: Ranks | None = None,
         checksum: bool = False,
+        loss_options: Mapping[str, Any] | None = None,
+        count: bool = True,
     ) -> None:
         self.model = model
         self.source = batches
@@ -66,17 +72,47 @@ class Objective:
         self.num_penalized = sum(value.numel() for value in self.penalty.parameters.values())
         self.size = sum(value.numel() for value in trainable.values())
         self.dtype = reduce(torch.promote_types, (value.dtype for value in trainable.values()), torch.float32)
-        self.census = Census.take(batches, checksum=checksum)
-        self.shards = self.ranks.gather(self.census)
-        self.total = Census(*map(sum, zip(*(vars(shard).values() for shard in self.shards))))
+        self.modes = Modes(model)
+        self.checksum, self.loss_options = checksum, dict(loss_options or {})
+        self.counted = self.has_loss_options = False
+        self.shards: list[DataSize] = []
+        self.total = DataSize()
         self.passes = 0
-        self.pause: Callable[[float], None] = lambda done: None
+        self.pause: Callable[..., None] = lambda *_: None
+        if count:
+            self.count()
+
+    def count(self) -> None:
+        """Read the data once, to check it and to find its size."""
+        if self.counted:
+            return
+        size = DataSize()
+        for item in self.source:
+            batch = self.read(item)
+            size.add(batch, checksum=self.checksum)
+            self.has_loss_options |= bool(batch.options)
+        self.shards, self.counted = self.ranks.gather(size), True
+        self.total = DataSize.summed(self.shards)
+        self.require_data(self.total)
+
+    def read(self, item: object) -> Batch:
+        """One item of the source as a batch, with the options of the loss."""
+        batch = as_batch(item, self.model)
+        return replace(batch, options={**self.loss_options, **batch.options}) if self.loss_options else batch
 
     def batches(self) -> Iterator[Batch]:
         """One pass over this rank's batches, on the model's device."""
         self.passes += 1
         for item in self.source:
-            yield as_batch(item, self.device)
+            yield self.read(item).to(self.device)
+
+    def require_data(self, size: DataSize) -> None:
+        """Refuse data of this size if it has nothing to learn from."""
+        if size.weight == 0:
+            raise ValueError(
+                f"there is nothing to train on: {size.batches} batches hold {size.tokens} labelled tokens, "
+                "of total weight 0"
+            )
 
     def require_weights(self) -> None:
         """Refuse a model that gives a gradient solver nothing to move."""

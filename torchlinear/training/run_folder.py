@@ -17,6 +17,7 @@ from torch import nn
 import torchlinear
 from torchlinear.training.files import append, check_writable, write_by_rename
 from torchlinear.training.result import Result
+from torchlinear.training.scoring import LabelNames
 
 CHECKPOINT = "checkpoint.safetensors"
 
@@ -59,7 +60,7 @@ class RunFolder:
         options: Mapping[str, Any],
         history: Sequence[Mapping[str, float]],
         model: nn.Module,
-        label_names: Sequence[str] | None,
+        label_names: LabelNames | None,
     ) -> None:
         from torchlinear.training import events
         from torchlinear.training.board import Board
@@ -70,14 +71,23 @@ class RunFolder:
             file.unlink(missing_ok=True)
         self._write("options.json", options)
         self._write("versions.json", _versions())
-        with write_by_rename(path / "metrics.jsonl") as metrics:
-            metrics.write(_lines(history))
+        self._write_history(history)
         self.board = Board(path, options, model, label_names)
 
-    def log(self, row: Mapping[str, float]) -> None:
-        """Record one iteration."""
+    def log(self, row: Mapping[str, float], *, complete: bool) -> None:
+        """Record a row of the history, which is for a `complete` iteration or for a part of one."""
         append(self.path / "metrics.jsonl", _lines([row]))
-        self.board.log(row)
+        self.board.log(row, complete=complete)
+
+    def amend(self, history: Sequence[Mapping[str, float]]) -> None:
+        """Record the dev scores that have been added to the last row."""
+        self._write_history(history)
+        kept = ("iteration", "step", "dev_")
+        self.board.log({name: value for name, value in history[-1].items() if name.startswith(kept)}, complete=True)
+
+    def _write_history(self, history: Sequence[Mapping[str, float]]) -> None:
+        with write_by_rename(self.path / "metrics.jsonl") as metrics:
+            metrics.write(_lines(history))
 
     def finish(self, result: Result) -> None:
         """Record how the run ended."""

@@ -4,32 +4,35 @@ import copy
 import dataclasses
 import json
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from torchlinear.training.batches import check_repeatable
-from torchlinear.training.checkpoint import differences, load_checkpoint
+from torchlinear.training.batch_forms import check_repeatable
+from torchlinear.training.batches import has_loss_method
+from torchlinear.training.checkpoint import ChangedError, check_unchanged, load_checkpoint
+from torchlinear.training.dev import Dev, Score
 from torchlinear.training.distributed import Ranks
 from torchlinear.training.objective import Objective, device_of
 from torchlinear.training.progress import progress_bar
 from torchlinear.training.randomness import Randomness
 from torchlinear.training.result import Result
-from torchlinear.training.run import Run, Schedule, Score
+from torchlinear.training.run import Run, Schedule
 from torchlinear.training.run_folder import CHECKPOINT, RunFolder, make_folder
-from torchlinear.training.scoring import score_batches
+from torchlinear.training.scoring import LabelNames, label_names_of
 from torchlinear.training.signals import StopRequest
-from torchlinear.training.solvers.base import Solver
+from torchlinear.training.solvers.base import Solver, SteppingSolver
 from torchlinear.training.solvers.lbfgs import LBFGS
 from torchlinear.training.solvers.options import at_least, whole
 
 __all__ = ["Trainer"]
+
+_STEP_OPTIONS = ("max_steps", "eval_steps", "checkpoint_steps")
+_NO_LIMIT = 2**62
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,20 @@ class Trainer:
             `Classifier` uses its own defaults when neither is given.
         penalize: the parameters under the penalty, by name, module name or pattern such as "encoder.*.weight".
             Not given: all but the biases.
-        max_iter: the most iterations, which for a mini-batch solver are epochs. Not given: the solver's own limit.
+        max_iter: the most iterations, which for a mini-batch solver are epochs. Not given: the solver's own limit,
+            or none if there is `max_steps`.
+        max_steps: the most optimiser steps of `MiniBatch`.
         patience: stop after this many dev scorings in a row without a gain. Not given: never.
         eval_every: score the dev data every so many iterations, and at the end.
+        eval_steps: score it every so many steps of `MiniBatch` instead.
+        log_steps: the steps between the points of `MiniBatch`'s curves in TensorBoard.
+        loss_options: keyword arguments of the model's `loss` in training, such as `{"label_smoothing": 0.1}`.
         seed: seeds shuffling and dropout. The caller's random generators are left as they were.
         run_dir: the folder for logs and checkpoints: a path, "auto" for a new one under runs/, or None for none.
         resume: continue from the checkpoint in `run_dir`, if there is one.
-        checkpoint_every: seconds between checkpoints, or None for no checkpoints.
-        progress: whether to show progress on standard error. Not given: only on a terminal.
+        checkpoint_every: seconds between checkpoints, or None for none by the clock.
+        checkpoint_steps: also write a checkpoint every so many steps of `MiniBatch`.
+        progress: whether to show progress. Not given: only on a terminal or in a notebook.
         distributed: whether to train together with the other ranks when `torch.distributed` is initialised.
     """
 
@@ -61,12 +70,17 @@ class Trainer:
     l2: float | None = None
     penalize: Sequence[str] | None = None
     max_iter: int | None = None
+    max_steps: int | None = None
     patience: int | None = None
     eval_every: int = 1
+    eval_steps: int | None = None
+    log_steps: int = 10
+    loss_options: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
     seed: int = 0
     run_dir: str | os.PathLike[str] | None = "auto"
     resume: bool = False
     checkpoint_every: float | None = 60.0
+    checkpoint_steps: int | None = None
     progress: bool | None = None
     distributed: bool = True
 
@@ -76,9 +90,18 @@ class Trainer:
         for name in ("l1", "l2", "checkpoint_every"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, at_least(name, value, 0))
-        for name, least in (("max_iter", 1), ("patience", 1), ("eval_every", 1), ("seed", 0)):
-            if (value := getattr(self, name)) is not None or name in ("eval_every", "seed"):
-                object.__setattr__(self, name, whole(name, value, least))
+        for name in ("max_iter", "patience", *_STEP_OPTIONS):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole(name, value))
+        for name, least in (("eval_every", 1), ("log_steps", 1), ("seed", 0)):
+            object.__setattr__(self, name, whole(name, getattr(self, name), least))
+        if self.eval_steps is not None and self.eval_every != 1:
+            raise ValueError("eval_every counts iterations and eval_steps counts steps; give only one of them")
+        if not isinstance(self.loss_options, Mapping | None) or {"reduction", "weights"} & {*(self.loss_options or ())}:
+            raise TypeError(
+                f"loss_options must be a dict such as {{'label_smoothing': 0.1}}, without reduction or weights, "
+                f"got {self.loss_options!r}"
+            )
         if self.penalize is not None:
             names = (self.penalize,) if isinstance(self.penalize, str) else tuple(self.penalize)
             if not all(isinstance(name, str) for name in names):
@@ -103,7 +126,8 @@ class Trainer:
             l1, l2 = l1 * ("l1" in solver.penalties), l2 * ("l2" in solver.penalties)
         else:
             l1, l2 = self.l1 or 0.0, self.l2 or 0.0
-        return self.replace(solver=solver, l1=l1, l2=l2, max_iter=self.max_iter or max_iter)
+        max_iter = self.max_iter or (max_iter if self.max_steps is None else None)
+        return self.replace(solver=solver, l1=l1, l2=l2, max_iter=max_iter)
 
     def fit(
         self,
@@ -112,7 +136,7 @@ class Trainer:
         dev: Iterable[Any] | None = None,
         score: Score | None = None,
         *,
-        label_names: Sequence[str] | None = None,
+        label_names: LabelNames | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Result:
         """Train `model` in place. With `dev` or `score`, it ends with the weights that scored best.
@@ -120,45 +144,50 @@ class Trainer:
         Ctrl-C and SIGTERM end the run early but normally, with the stop reason "interrupted".
 
         Args:
-            model: a module with `loss(inputs, labels, mask, reduction=...)`.
-            batches: a list, a DataLoader or anything else that can be iterated many times, of
-                `(inputs, labels[, mask[, weights]])`. They are moved to the model's device. Under
-                `torch.distributed` each rank passes its own share, which may be empty.
-            dev: batches on which to measure accuracy and log-likelihood.
-            score: instead of `dev`, a function from the model to a dict of scores. The first one chooses the best
-                weights and drives early stopping; higher is better.
-            label_names: the names for the picture of the transitions.
+            model: a module with `loss(inputs, labels, mask, reduction=...)`, or one whose `forward` returns its mean
+                loss, as transformers' models do.
+            batches: a list, a DataLoader or another iterable of dicts or `(inputs, labels[, mask[, weights]])`. They
+                are moved to the model's device. Under `torch.distributed` each rank passes its own share, which may
+                be empty.
+            dev: batches on which to measure span F1 (given the `label_names` of spans), accuracy and log-likelihood.
+            score: a function from the model to a dict of scores, which come before those of `dev`. The first score
+                chooses the best weights and drives early stopping; higher is better.
+            label_names: the labels by number; for several label sets, a dict of such lists. Not given: those of a
+                transformers model's config.
             metadata: anything else that describes the run, as JSON. It is recorded, and compared on resuming.
         """
         solver = copy.copy(self.solver or LBFGS())
         ranks = Ranks(device_of(_checked_model(model)), together=self.distributed)
         self._check(solver, ranks, batches, dev, score)
-        if score is None and dev is not None:
-            score = partial(score_batches, batches=dev)
-        schedule = Schedule(self.max_iter or solver.max_iter, self.patience, self.eval_every, self.checkpoint_every)
+        schedule = self._schedule(solver, batches)
+        label_names = _checked_names(label_names) or label_names_of(model)
+        saved = self._checkpoint(ranks)
 
-        with Randomness(ranks.device).seeded(self.seed + ranks.rank), _evaluation_mode(model):
-            objective = self._objective(model, batches, ranks)
-            solver.max_iter = schedule.max_iter
-            solver.start(objective)
-            identity = self._identity(solver, objective, score is not None, metadata)
-            path = None
-            if self.run_dir is not None:
-                name = f"{type(model).__name__}-{type(solver).__name__}".lower()
-                path = ranks.on_leader(partial(make_folder, self.run_dir, name))
-            run = Run(solver, schedule, score, path, identity)
-            if self.resume and path is not None:
-                _resume(run, path / CHECKPOINT)
-            folder = None
-            if path is not None and ranks.leader:
-                options = {**identity, **vars(schedule), "device": str(ranks.device)}
-                folder = RunFolder(path, options, run.history, model, label_names)
-            visible = ranks.leader and (_on_terminal() if self.progress is None else self.progress)
-            with (
-                progress_bar(type(solver).__name__, schedule.max_iter, visible=visible) as report,
-                StopRequest() as stop,
-            ):
-                return run.loop(folder, report, stop)
+        with Randomness(ranks.device).seeded(self.seed + ranks.rank):
+            objective = self._objective(solver, model, batches, ranks, schedule, saved)
+            with objective.modes.restored():
+                solver.max_iter = schedule.max_iter or _NO_LIMIT
+                if isinstance(solver, SteppingSolver):
+                    solver.max_steps = schedule.max_steps
+                    objective.modes.warn_of_pretrained_parts()
+                solver.start(objective)
+                scorer = None if dev is None and score is None else Dev(objective, dev, score, label_names)
+                identity = self._identity(solver, objective, scorer is not None, metadata)
+                run = Run(solver, schedule, scorer, self._folder(solver, model, ranks), identity)
+                if saved is not None:
+                    _resume(run, saved)
+                return self._train(run, label_names)
+
+    def _train(self, run: Run, label_names: LabelNames | None) -> Result:
+        folder, leader = None, run.ranks.leader
+        if run.path is not None and leader:
+            options = {**run.identity, **vars(run.schedule), "device": str(run.ranks.device)}
+            folder = RunFolder(run.path, options, run.history, run.model, label_names)
+        title, total = type(run.solver).__name__, run.schedule.max_iter
+        if run.stepping is not None:
+            title, total = f"{title} step", run.stepping.planned_steps
+        with progress_bar(title, total, visible=leader and self.progress) as report, StopRequest() as stop:
+            return run.loop(folder, report, stop)
 
     def _check(self, solver: Solver, ranks: Ranks, batches: object, dev: object, score: object) -> None:
         name = type(solver).__name__
@@ -173,20 +202,67 @@ class Trainer:
                 f"{name} cannot be distributed, but there are {ranks.size} ranks; "
                 "run one process, or use LBFGS, GIS or MiniBatch"
             )
-        if self.patience is not None and dev is None and score is None:
-            raise ValueError("patience needs dev data to watch; pass some, or leave patience out")
-        check_repeatable("batches", batches)
+        for option in _STEP_OPTIONS:
+            if getattr(self, option) is not None and not isinstance(solver, SteppingSolver):
+                raise ValueError(
+                    f"{option} counts the steps of MiniBatch, but the solver is {name}; "
+                    "use max_iter, eval_every and checkpoint_every, or MiniBatch"
+                )
+        for option in ("patience", "eval_steps"):
+            if getattr(self, option) is not None and dev is None and score is None:
+                raise ValueError(f"{option} needs dev data to watch; pass some, or leave {option} out")
+        if not isinstance(solver, SteppingSolver) or (self.max_iter or 1) > 1:
+            check_repeatable("batches", batches)
         check_repeatable("dev", dev)
+        if isinstance(batches, Mapping) or isinstance(dev, Mapping):
+            raise TypeError("batches and dev must each hold batches, but one is a dict; for one batch, pass [batch]")
 
-    def _objective(self, model: nn.Module, batches: Iterable[Any], ranks: Ranks) -> Objective:
-        checksum = self.resume or (self.run_dir is not None and self.checkpoint_every is not None)
+    def _schedule(self, solver: Solver, batches: object) -> Schedule:
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(Schedule)}
+        if isinstance(batches, Iterator):
+            options["max_iter"] = 1
+        elif self.max_iter is None and self.max_steps is None:
+            options["max_iter"] = solver.max_iter
+        return Schedule(**options)
+
+    def _checkpoint(self, ranks: Ranks) -> dict[str, Any] | None:
+        if not self.resume or self.run_dir is None:
+            return None
+        path = Path(self.run_dir, CHECKPOINT)
+        return ranks.on_leader(lambda: load_checkpoint(path) if path.exists() else None)
+
+    def _folder(self, solver: Solver, model: nn.Module, ranks: Ranks) -> Path | None:
+        if self.run_dir is None:
+            return None
+        name = f"{type(model).__name__}-{type(solver).__name__}".lower()
+        return ranks.on_leader(partial(make_folder, self.run_dir, name))
+
+    def _objective(
+        self,
+        solver: Solver,
+        model: nn.Module,
+        batches: Iterable[Any],
+        ranks: Ranks,
+        schedule: Schedule,
+        saved: Mapping[str, Any] | None,
+    ) -> Objective:
+        if self.loss_options and not has_loss_method(model):
+            raise ValueError(f"loss_options go to a loss method, and {type(model).__name__} has none")
         objective = Objective(
-            model, batches, l1=self.l1 or 0.0, l2=self.l2 or 0.0, penalize=self.penalize, ranks=ranks, checksum=checksum
+            model,
+            batches,
+            l1=self.l1 or 0.0,
+            l2=self.l2 or 0.0,
+            penalize=self.penalize,
+            ranks=ranks,
+            checksum=self.resume or (self.run_dir is not None and schedule.checkpoints),
+            loss_options=self.loss_options,
+            count=not isinstance(solver, SteppingSolver) or (saved is not None and bool(saved["identity"]["data"])),
         )
-        if objective.total.weight == 0:
+        if not solver.calls_loss and any(ranks.gather(objective.has_loss_options)):
             raise ValueError(
-                f"there is nothing to train on: {objective.total.batches} batches hold "
-                f"{objective.total.tokens} labelled tokens, of total weight 0"
+                f"{type(solver).__name__} has a loss of its own, and takes neither loss_options nor token_weights; "
+                "use LBFGS or MiniBatch"
             )
         ranks.share_model(model)
         return objective
@@ -204,8 +280,10 @@ class Trainer:
             "seed": self.seed,
             "dev": scored,
             "eval_every": self.eval_every,
+            "eval_steps": self.eval_steps,
+            "loss_options": {name: _described(value) for name, value in objective.loss_options.items()} or None,
             "ranks": objective.ranks.size,
-            "data": vars(objective.total),
+            "data": vars(objective.total) if objective.counted else None,
             "model": {"name": type(objective.model).__name__, "parameters": shapes},
             "metadata": metadata or {},
         }
@@ -215,44 +293,45 @@ class Trainer:
             raise TypeError(f"metadata must hold only what JSON can: {error}") from error
 
 
-def _resume(run: Run, path: Path) -> None:
-    state = run.ranks.on_leader(lambda: load_checkpoint(path) if path.exists() else None)
-    if state is None:
-        return
-    if changes := differences(state["identity"], run.identity):
-        listed = "; ".join(changes[:6]) + (f"; and {len(changes) - 6} more" if len(changes) > 6 else "")
+def _resume(run: Run, state: Mapping[str, Any]) -> None:
+    present = dict(run.identity)
+    if state.get("format") == 1:
+        # Later versions describe a run more fully; what the checkpoint did not record cannot be compared.
+        recorded = state["identity"]["metadata"]
+        present["metadata"] = {name: value for name, value in present["metadata"].items() if name in recorded}
+    try:
+        check_unchanged(state["identity"], present)
+        run.restore(state)
+    except ChangedError as error:
         raise ValueError(
-            f"cannot resume from {path}: {listed}. Use the earlier data and options, or start again without resuming"
-        )
-    run.restore(state)
+            f"cannot resume from {Path(run.path or '', CHECKPOINT)}: {error}. "
+            "Use the earlier data and options, or start again without resuming"
+        ) from None
+
+
+def _described(option: object) -> object:
+    """An option of the loss, as JSON."""
+    if isinstance(option, Tensor):
+        return option.tolist()
+    return option if isinstance(option, int | float | str | list | tuple | None) else type(option).__name__
 
 
 def _checked_model(model: object) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("pass the model itself, not its DistributedDataParallel wrapper; the Trainer distributes it")
-    if not isinstance(model, nn.Module) or not callable(getattr(model, "loss", None)):
+    if not isinstance(model, nn.Module):
         raise TypeError(
-            f"model must be an nn.Module with a loss method, got {type(model).__name__}; "
-            "wrap a bare network as LogLinear(num_labels, encoder=network) or CRF(num_labels, encoder=network)"
+            f"model must be an nn.Module with a loss method or a forward that returns one, got {type(model).__name__}"
         )
     return model
 
 
-def _on_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
-
-
-@contextmanager
-def _evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """Switch dropout off, so that the objective is a function of the weights. A stochastic solver switches it on."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    for module in modes:
-        if isinstance(module, nn.RNNBase) and not module.dropout:
-            # cuDNN has no backward pass in evaluation mode.
-            module.train()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def _checked_names(names: LabelNames | None) -> LabelNames | None:
+    """Label names as lists of strings. A dict from numbers to names, as transformers has, is one list."""
+    if isinstance(names, str):
+        raise TypeError(f"label_names must be a list of names, got the string {names!r}")
+    if not isinstance(names, Mapping):
+        return None if names is None else [str(name) for name in names]
+    if all(isinstance(name, str) for name in names.values()):
+        return [str(names[number]) for number in sorted(names, key=int)]
+    return {str(label_set): [str(name) for name in part] for label_set, part in names.items()}

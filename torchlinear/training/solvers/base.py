@@ -43,12 +43,14 @@ class Solver(ABC):
         max_iter: the Trainer's limit on iterations when it is given none. From `start` on, the run's limit.
         penalties: which of "l1" and "l2" the method supports. The Trainer refuses the others by name.
         distributed: whether several ranks can share the work. If not, the Trainer refuses to try.
+        calls_loss: whether it minimises the model's own `loss`. If not, the Trainer refuses options of the loss.
     """
 
     batch_size: int | None = None
     max_iter: int = 1000
     penalties: tuple[str, ...] = ("l1", "l2")
     distributed: bool = False
+    calls_loss: bool = True
 
     objective: Objective
 
@@ -74,3 +76,32 @@ class Solver(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.options().items())})"
+
+
+class SteppingSolver(Solver):
+    """A solver that takes many optimiser steps in an iteration, and calls `objective.pause` between them.
+
+    The Trainer does not read the data for it beforehand; it calls `objective.count` if it needs the size.
+
+    Attributes:
+        max_steps: from `start` on, the run's limit on steps, if it has one.
+        planned_steps: how many steps the run will take, if that is known.
+        steps: how many it has taken.
+    """
+
+    max_steps: int | None = None
+    planned_steps: int | None = None
+    steps: int = 0
+
+    @property
+    @abstractmethod
+    def tokens(self) -> float:
+        """The labels that all ranks have trained on since `start`."""
+
+    @abstractmethod
+    def recent_figures(self) -> dict[str, float]:
+        """The loss a label, the gradient's norm and the learning rates, over the steps since the last call."""
+
+    @abstractmethod
+    def epoch_so_far(self) -> Step:
+        """What `step` would report if the iteration ended here."""

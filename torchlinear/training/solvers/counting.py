@@ -17,6 +17,7 @@ class Counting(Solver):
 
     max_iter = 1
     penalties = ()
+    calls_loss = False
     distributed = True
 
     def start(self, objective: Objective) -> None:

@@ -50,6 +50,7 @@ class GIS(Solver):
 
     penalties = ("l2",)
     distributed = True
+    calls_loss = False
 
     def __init__(self, *, tolerance: float = 1e-5) -> None:
         self.tolerance = at_least("tolerance", tolerance, 0)

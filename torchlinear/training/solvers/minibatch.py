@@ -2,16 +2,17 @@
 
 With S steps in an epoch and data of summed weight V, one step descends
 
-    (the batch's summed NLL + penalty / S) / (V / S)
+    (the summed NLL of the step's batches + penalty / S) / (V / S)
 
-which is the mean NLL of a batch of average size, plus its share of the penalty. An epoch's steps add up to a multiple
-of the full objective even when batches differ in size, so all solvers have the same optimum.
+which is the mean NLL of a step of average size, plus its share of the penalty. An epoch's steps add up to a multiple
+of the full objective even when they differ in size, so all solvers have the same optimum. Only a penalty needs V
+beforehand. Without one, the first epoch divides by the average size of its steps so far, and a model whose `forward`
+returns a mean over its labels descends that mean.
 """
 
-import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,34 +20,39 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchlinear.training.batches import Batch, as_batch
+from torchlinear.training.batches import DataSize, has_loss_method
 from torchlinear.training.objective import Objective
-from torchlinear.training.solvers.base import Solver, Step
+from torchlinear.training.solvers.base import Step, SteppingSolver
+from torchlinear.training.solvers.batch_loss import batch_loss
 from torchlinear.training.solvers.cumulative_l1 import CumulativeL1
 from torchlinear.training.solvers.options import whole
+from torchlinear.training.solvers.step_figures import StepFigures
+from torchlinear.training.stream import BatchStream, Numbered
 
 __all__ = ["MiniBatch"]
 
-# Without clipping the gradient's norm is only for the log, so it is sampled.
-_NORM_EVERY = 16
+# A loss scale this small is no longer looking for float16's range: the gradient is not finite at any scale.
+_LEAST_SCALE = 2.0**-10
 
 
-class MiniBatch(Solver):
-    """Stochastic training, one optimiser step for each batch. An iteration is an epoch.
+class MiniBatch(SteppingSolver):
+    """Stochastic training, with one optimiser step for every `accumulate` batches. An iteration is an epoch.
 
     Args:
         optimizer: an optimiser, or a function from the model's trainable parameters to one, such as
             `functools.partial(torch.optim.Adam, lr=0.01)`. A `Tagger` needs the function, having no model yet.
         scheduler: a learning-rate scheduler, or a function from the optimiser and the run's number of steps to one.
-            It steps after each batch; `ReduceLROnPlateau` steps after each epoch, on the training objective.
+            It follows each step; `ReduceLROnPlateau` follows each epoch, on the training objective.
         clip: the largest norm of a step's gradient.
         autocast: `torch.bfloat16` or `torch.float16`, to run the forward pass in mixed precision.
         batch_size: the sequences in a batch, where a `Tagger` or `Classifier` cuts them.
         shuffle: whether to visit a list of batches in a new order each epoch. A DataLoader keeps its own order.
+        accumulate: the batches whose gradients are added up for one step, as if they were one large batch.
     """
 
     max_iter = 10
     distributed = True
+    accumulate = 1  # for solvers that were pickled without it
 
     def __init__(
         self,
@@ -57,6 +63,7 @@ class MiniBatch(Solver):
         autocast: torch.dtype | None = None,
         batch_size: int = 32,
         shuffle: bool = True,
+        accumulate: int = 1,
     ) -> None:
         if not isinstance(optimizer, Optimizer) and not callable(optimizer):
             raise TypeError(f"optimizer must be a torch optimiser or a function that makes one, got {optimizer!r}")
@@ -66,35 +73,57 @@ class MiniBatch(Solver):
             raise ValueError(f"autocast must be torch.bfloat16, torch.float16 or None, got {autocast!r}")
         self._optimizer, self._scheduler = optimizer, scheduler
         self.clip, self.autocast, self.shuffle = clip, autocast, shuffle
-        self.batch_size = whole("batch_size", batch_size)
+        self.batch_size, self.accumulate = whole("batch_size", batch_size), whole("accumulate", accumulate)
 
     def options(self) -> dict[str, Any]:
         options = {"clip": self.clip, "autocast": self.autocast and str(self.autocast), "shuffle": self.shuffle}
-        return {**options, "batch_size": self.batch_size, **getattr(self, "_described", {})}
+        sizes = {"batch_size": self.batch_size, "accumulate": self.accumulate}
+        return {**options, **sizes, **getattr(self, "_described", {})}
 
     def start(self, objective: Objective) -> None:
         super().start(objective)
         objective.require_weights()
-        self._steps = max(shard.batches for shard in objective.shards)
-        self._batch_weight = objective.total.weight / self._steps
-        self.optimizer = self._make_optimizer()
-        given, steps = self._scheduler, self._steps * self.max_iter
-        self.scheduler = given(self.optimizer, steps) if callable(given) else given
-        if self.scheduler is not None and self.scheduler.optimizer is not self.optimizer:
-            raise ValueError("the scheduler belongs to another optimiser; pass a function (optimizer, steps) instead")
-        self._described = _describe(self.optimizer, self.scheduler)
-        if callable(given):
-            # A schedule that was built for a number of steps cannot be resumed towards another.
-            self._described["scheduled_steps"] = steps
+        penalty = objective.penalty
+        self._per_token = not has_loss_method(objective.model)
+        self._stream = BatchStream(objective, self.accumulate, shuffle=self.shuffle)
+        self._figures = StepFigures()
+        self._measure_epoch()
+        self.steps = self._epoch_steps = 0
+        self._average_size = self._total_size = math.nan
+        if objective.counted:
+            self._total_size = objective.total.tokens if self._per_token else objective.total.weight
+            self._average_size = self._total_size / self._steps_in_epoch
 
+        self.optimizer = self._make_optimizer()
+        self._make_scheduler()
         trained = {id(weight) for group in self.optimizer.param_groups for weight in group["params"]}
-        self._penalized = [weight for weight in objective.penalty.parameters.values() if id(weight) in trained]
-        self._l1 = CumulativeL1(
-            self._penalized if objective.penalty.l1 else [], objective.penalty.l1 / objective.total.weight, self._steps
-        )
+        self._penalized = [weight for weight in penalty.parameters.values() if id(weight) in trained]
+        share = penalty.l1 / self._total_size if penalty.l1 else 0.0
+        self._l1 = CumulativeL1(self._penalized if penalty.l1 else [], share, self._steps_in_epoch or 1)
         self._scaler = torch.amp.GradScaler(objective.device.type, enabled=self.autocast == torch.float16)
-        self._loss = _BatchLoss(objective.model) if objective.ranks.size == 1 else _distributed_loss(objective)
-        self._begin_epoch()
+        self._loss = batch_loss(objective)
+
+    def _measure_epoch(self) -> None:
+        """Find the steps in an epoch, or 0 if they are unknown. The data is read only if something needs that."""
+        objective = self.objective
+        lengths = objective.ranks.gather(_length(objective.source))
+        if objective.penalty.l1 or objective.penalty.l2:
+            if isinstance(objective.source, Iterator) or (None in lengths and self.max_steps is not None):
+                raise ValueError(
+                    "l1 and l2 are shared out over an epoch, but these batches are a stream with no length; "
+                    "give them a __len__, or use the optimiser's weight_decay instead"
+                )
+            objective.count()
+        elif None in lengths and callable(self._scheduler) and self.max_steps is None:
+            if isinstance(objective.source, Iterator):
+                raise ValueError("the scheduler needs the number of steps, but the batches have none; pass max_steps")
+            objective.count()
+        if objective.counted:
+            lengths = [shard.batches for shard in objective.shards]
+        batches = 0 if None in lengths else max(length or 0 for length in lengths)
+        self._steps_in_epoch = math.ceil(batches / self.accumulate)
+        limits = [self.max_steps, self._steps_in_epoch * self.max_iter]
+        self.planned_steps = min((limit for limit in limits if limit), default=None)
 
     def _make_optimizer(self) -> Optimizer:
         optimizer = self._optimizer
@@ -112,150 +141,200 @@ class MiniBatch(Solver):
             )
         return optimizer
 
-    def _begin_epoch(self, epoch: int = 0) -> None:
-        self._epoch, self._position = epoch, 0
-        self._nll, self._norms, self._num_norms = 0.0, 0.0, 0
-        self._order: list[dict[str, Any]] | None = None
+    def _make_scheduler(self) -> None:
+        given, steps = self._scheduler, self.planned_steps or 1
+        self.scheduler = given(self.optimizer, steps) if callable(given) else given
+        if self.scheduler is not None and self.scheduler.optimizer is not self.optimizer:
+            raise ValueError("the scheduler belongs to another optimiser; pass a function (optimizer, steps) instead")
+        self._described = _describe(self.optimizer, self.scheduler)
+        self._scheduled_steps = steps if callable(given) else math.inf
+        if callable(given):
+            # A schedule that was built for a number of steps cannot be resumed towards another.
+            self._described["scheduled_steps"] = steps
 
     def step(self) -> Step:
-        objective = self.objective
-        objective.model.train()
+        objective, stream = self.objective, self._stream
+        objective.modes.train()
         try:
-            for number, batch in self._remaining_batches():
-                self._descend(number, batch)
-                self._position += 1
-                if self._position < self._steps:
-                    objective.pause(self._position / self._steps)
+            stream.open()
+            more = self._any_rank_has_batches()
+            while more:
+                self._descend(stream.take())
+                stream.read_next()
+                if more := self._any_rank_has_batches():
+                    objective.pause()
         finally:
-            objective.model.eval()
+            objective.modes.without_dropout()
             objective.model.zero_grad()
-        nll, penalty, norm = self._nll, objective.penalty.value(), self._norms / max(self._num_norms, 1)
-        extra = {"learning_rate": float(self.optimizer.param_groups[0]["lr"])}
+        step = self.epoch_so_far()
+        if stream.epoch == 0 and not objective.counted:
+            objective.require_data(DataSize.summed(objective.ranks.gather(stream.first_epoch)))
+        elif self._epoch_steps == 0:
+            raise ValueError(
+                f"the batches gave nothing in epoch {stream.epoch + 1}; their __iter__ must start again each time, "
+                "or else pass max_iter=1"
+            )
         if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(nll + penalty)
-        self._begin_epoch(self._epoch + 1)
-        return Step(nll + penalty, nll, penalty, norm, running=True, extra=extra)
+            self.scheduler.step(step.objective)
+        stream.close()
+        self._epoch_steps = 0
+        self._figures.begin_epoch()
+        return step
 
-    def _remaining_batches(self) -> Iterator[tuple[int, Batch | None]]:
-        """The rest of this epoch's batches, numbered, and then None for as long as another rank has more."""
-        objective, source = self.objective, self.objective.source
-        objective.passes += 1
-        if self._order is None:
-            self._order = objective.ranks.gather(objective.randomness.state())
-            items = self._in_order(source, 0)
-        else:
-            # Replay the epoch's start to get its order again, and skip what is done.
-            with objective.randomness.preserved():
-                objective.randomness.restore(self._order[objective.ranks.rank])
-                items = self._in_order(source, self._position)
-        count = self._position
-        for number, item in items:
-            if count == self._steps:
-                raise ValueError(f"batches gave {self._steps} batches when first read, and more now; keep it constant")
-            count += 1
-            yield number, as_batch(item, objective.device)
-        yield from ((number, None) for number in range(count, self._steps))
+    def _any_rank_has_batches(self) -> bool:
+        return self.objective.ranks.sum(len(self._stream.waiting))[0] > 0
 
-    def _in_order(self, source: Iterable[Any], skip: int) -> Iterator[tuple[int, Any]]:
-        for holder in (source, getattr(source, "sampler", None), getattr(source, "batch_sampler", None)):
-            if callable(set_epoch := getattr(holder, "set_epoch", None)):
-                set_epoch(self._epoch)
-        if isinstance(source, Sequence) and self.shuffle:
-            order = torch.randperm(len(source)).tolist()
-            return ((number, source[number]) for number in order[skip:])
-        items = enumerate(source)
-        for _ in islice(items, skip):
-            pass
-        return items
-
-    def _descend(self, number: int, batch: Batch | None) -> None:
+    def _descend(self, batches: list[Numbered]) -> None:
+        """Take one optimiser step."""
         objective, ranks = self.objective, self.objective.ranks
+        tokens = sum((batch.tokens_by_sequence().sum() for _, batch in batches), torch.tensor(0))
+        self._epoch_steps += 1
+        # DDP averages over the ranks, and the objective is their sum.
+        factor = ranks.size / self._step_size(tokens)
         objective.model.zero_grad()
-        with torch.enable_grad():
-            with torch.autocast(objective.device.type, self.autocast, enabled=self.autocast is not None):
-                loss, error = objective.attempt(self._loss, number, batch)
-            (nll,) = ranks.sum(loss.item())
-            if not math.isfinite(nll):
-                objective.refuse_non_finite([] if batch is None else [(number, batch)], error)
-            # DDP averages over the ranks, and the objective is their sum.
-            self._scaler.scale(loss * (ranks.size / self._batch_weight)).backward()
-        if ranks.size > 1:
-            ranks.bytes_exchanged += sum(weight.nbytes for weight in objective.parameters.values())
-        self._nll += nll
+        moved = [(number, batch.to(objective.device)) for number, batch in batches]
+        loss, error = self._add_gradients(moved, factor)
         self._scaler.unscale_(self.optimizer)
         with torch.no_grad():
+            norm = self._penalize_and_clip()
+            if ranks.size > 1:
+                ranks.bytes_exchanged += sum(weight.nbytes for weight in objective.parameters.values())
+                loss, tokens = torch.tensor(ranks.sum(float(loss), float(tokens)), dtype=torch.float64)
+            self.steps += 1
+            self._figures.add(self.steps, [number for number, _ in batches], loss, tokens, norm)
+            # Reading a number from an accelerator would wait for it, so there the check comes with the next log.
+            if loss.is_cpu or error is not None:
+                self._check(moved, error)
             self._update()
 
-    def _update(self) -> None:
+    def _step_size(self, tokens: Tensor) -> float | Tensor:
+        """What a step's summed loss is divided by."""
+        objective, ranks = self.objective, self.objective.ranks
+        if self._per_token and not (objective.penalty.l1 or objective.penalty.l2):
+            if ranks.size == 1 and not tokens.is_cpu:
+                return tokens.clamp(min=1)
+            return max(ranks.sum(float(tokens))[0], 1.0)
+        if self._stream.epoch == 0 and not objective.counted:
+            self._average_size = ranks.sum(self._stream.first_epoch.weight)[0] / self._epoch_steps
+        return self._average_size or 1.0
+
+    def _add_gradients(self, batches: list[Numbered], factor: float | Tensor) -> tuple[Tensor, ValueError | None]:
+        """Add the gradients of the batches' losses times `factor`. Return their summed loss, and the first error."""
+        objective = self.objective
+        total, first_error = torch.zeros((), dtype=objective.dtype, device=objective.device), None
+        turns: list[Numbered | None] = [*batches] or [None]
+        for turn in turns:
+            # The ranks exchange gradients once, with the last batch.
+            alone = nullcontext if turn is turns[-1] else getattr(self._loss, "no_sync", nullcontext)
+            with alone(), torch.enable_grad():
+                with torch.autocast(objective.device.type, self.autocast, enabled=self.autocast is not None):
+                    loss, errors = self._loss(turn)
+                with objective.ranks.communicating():
+                    self._scaler.scale(loss * factor).backward()
+            first_error = first_error or next(iter(errors), None)
+            total = total + (math.nan if errors else loss.detach())
+        return total, first_error
+
+    def _penalize_and_clip(self) -> Tensor:
+        """Add the gradient of L2, clip, and return the norm from before clipping."""
         objective = self.objective
         if objective.penalty.l1 or objective.penalty.l2:
             for weight in self._penalized:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-                weight.grad.add_(weight, alpha=2 * objective.penalty.l2 / objective.total.weight)
-        if self.clip is not None or self._position % _NORM_EVERY == 0:
-            self._measure_and_clip()
+                weight.grad.add_(weight, alpha=2 * objective.penalty.l2 / self._total_size)
+        weights = objective.parameters.values()
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        norm = nn.utils.get_total_norm(values)
+        if self.clip is not None and not (norm.is_cpu and norm <= self.clip):
+            sparse = any(gradient.is_sparse for gradient in gradients)
+            nn.utils.clip_grads_with_norm_(weights, self.clip, norm, foreach=False if sparse else None)
+        return norm
+
+    def _update(self) -> None:
+        self._figures.rates = [group["lr"] for group in self.optimizer.param_groups]
         with self._l1.applied():
             self._scaler.step(self.optimizer)
         self._scaler.update()
-        if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
+        # A sampler may give more batches than it promised, and some schedulers refuse to go past their end.
+        follows_steps = self.steps <= self._scheduled_steps and not isinstance(self.scheduler, ReduceLROnPlateau)
+        if self.scheduler is not None and follows_steps:
             self.scheduler.step()
 
-    def _measure_and_clip(self) -> None:
-        gradients = [weight.grad for weight in self.objective.parameters.values() if weight.grad is not None]
-        values = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        norm = float(nn.utils.get_total_norm(values))
-        if not math.isfinite(norm):
-            # With float16 the scaler is looking for its range, and skips this step.
-            return
-        self._norms, self._num_norms = self._norms + norm, self._num_norms + 1
-        if self.clip is not None and norm > self.clip:
-            for gradient in gradients:
-                gradient.mul_(self.clip / norm)
+    def _check(self, batches: list[Numbered] | None = None, error: ValueError | None = None) -> None:
+        """Read the figures of the latest steps, and raise if one is not finite. `batches` are the last step's."""
+        for step, numbers, loss, norm in self._figures.read():
+            # With float16 the scaler skips the steps that overflow, while it looks for its range.
+            skipped = not math.isfinite(norm) and self._scaler.is_enabled() and self._scaler.get_scale() > _LEAST_SCALE
+            if math.isfinite(loss) and (math.isfinite(norm) or skipped):
+                continue
+            place = f"in batch {', '.join(map(str, numbers)) or 'none'} (step {step})"
+            if math.isfinite(loss):
+                raise ValueError(
+                    f"{place}: the gradient is not finite, though the loss is; look in the model for a root or "
+                    "logarithm of 0, with torch.autograd.set_detect_anomaly(True), or lower the learning rate"
+                )
+            if batches is not None and step == self.steps:
+                self.objective.refuse_non_finite(batches, error)
+            raise ValueError(
+                f"{place}: the loss is {loss}; look there for an input that is NaN or infinite, or a label that is "
+                "forbidden, or else lower the learning rate"
+            )
+
+    def recent_figures(self) -> dict[str, float]:
+        self._check()
+        return self._figures.take_recent()
+
+    def epoch_so_far(self) -> Step:
+        self._check()
+        epoch, penalty = self._figures.epoch, self.objective.penalty.value()
+        extra = {"learning_rate": float(self.optimizer.param_groups[0]["lr"])}
+        return Step(epoch.nll + penalty, epoch.nll, penalty, epoch.mean_norm, running=True, extra=extra)
+
+    @property
+    def tokens(self) -> float:
+        return self._figures.tokens
 
     def state_dict(self) -> dict[str, Any]:
+        self._check()
         return {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
             "scaler": self._scaler.state_dict(),
             "l1": self._l1.state_dict(),
-            "position": [self._epoch, self._position, self._nll, self._norms, self._num_norms],
-            "order": self._order,
+            "steps": [self.steps, self._epoch_steps, self._average_size],
+            "figures": self._figures.state_dict(),
+            "stream": self._stream.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = state if "stream" in state else self._from_format_1(state)
+        self._stream.load_state_dict(state["stream"])
         self.optimizer.load_state_dict(state["optimizer"])
         if self.scheduler is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         self._scaler.load_state_dict(state["scaler"])
         self._l1.load_state_dict(state["l1"])
-        self._epoch, self._position, self._nll, self._norms, self._num_norms = state["position"]
-        self._order = state["order"]
+        self.steps, self._epoch_steps, self._average_size = state["steps"]
+        self._figures.load_state_dict(state["figures"])
+
+    def _from_format_1(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Checkpoints of format 1 are of counted data, with one batch in a step."""
+        epoch, position, nll, norms, num_norms = state["position"]
+        starts = state["order"] or [None] * self.objective.ranks.size
+        return {
+            **state,
+            "steps": [epoch * self._steps_in_epoch + position, position, self._average_size],
+            "figures": {**self._figures.state_dict(), "epoch": {"nll": nll, "norms": norms, "num_norms": num_norms}},
+            "stream": {"epoch": epoch, "ranks": [[position, {}, None, start] for start in starts]},
+        }
 
 
-class _BatchLoss(nn.Module):
-    """A model's summed loss as a `forward`, which is what DDP watches."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: Batch | None) -> Tensor:
-        if batch is not None:
-            return batch.loss(self.model)
-        # A rank that has run out of batches still takes part in the step, with a zero gradient.
-        return next(weight for weight in self.model.parameters() if weight.requires_grad).flatten()[:0].sum()
-
-
-def _distributed_loss(objective: Objective) -> nn.Module:
-    """`_BatchLoss` under DDP. A model may leave parameters unused, such as a transformer's pooler."""
-    loss = _BatchLoss(objective.model)
-    # DDP prints a warning if it is asked to look for unused parameters and finds none.
-    loss.unused = nn.Parameter(torch.zeros(1, dtype=objective.dtype, device=objective.device))
-    wrapper = nn.parallel.DistributedDataParallel
-    # Buffers, such as a sparse encoder's pairs, are too large to send at each step. torch has renamed the option.
-    renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters
-    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    return wrapper(loss, find_unused_parameters=True, **options)
+def _length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except TypeError:  # A DataLoader has __len__ even when its dataset or sampler has none.
+        return None
 
 
 def _describe(optimizer: Optimizer, scheduler: object) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torchlinear.models.crf import CRF
 from torchlinear.models.encoders import JointLinear
 from torchlinear.models.log_linear import LogLinear
 from torchlinear.models.sparse import SparseLinear
-from torchlinear.training.batches import Batch, as_batch
+from torchlinear.training.batches import Batch
 from torchlinear.training.objective import Objective
 from torchlinear.training.solvers.base import Solver
 from torchlinear.training.solvers.linear import LinearEncoder, add_scores, linear_model, parts
@@ -33,6 +33,8 @@ _STATE = ("weights", "lags", "variances", "totals")
 
 class SequentialSolver(Solver):
     """Visits the sequences in a new random order in each iteration, whatever batches they come in."""
+
+    calls_loss = False
 
     def start(self, objective: Objective) -> None:
         super().start(objective)
@@ -91,7 +93,7 @@ class SequentialSolver(Solver):
             return
         batches = (source[int(number)] for number in _shuffled(len(source))) if isinstance(source, Sequence) else source
         for batch in batches:
-            chunk = self._describe_batch(as_batch(batch, self.objective.device))
+            chunk = self._describe_batch(self.objective.read(batch).to(self.objective.device))
             yield chunk, _shuffled(len(chunk.weights))
 
     @torch.no_grad()
