@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchlinear.compiler import helper, jit
-from torchlinear.kernels.cpu.lanes import LINE_BYTES, blank, lane_count, load_some, store_some
+from torchlinear.kernels.cpu.lanes import LINE_BYTES, blank, lane_count, load, load_some, store, store_some
 from torchlinear.kernels.cpu.threads import run_parts, split_rows
 
 Array = NDArray[Any]
@@ -295,30 +295,52 @@ def _scatter(sources: Array, targets: Array, factors: Array | None, source: Arra
         target[targets[move]] += _times(source[sources[move]], factors, move)
 
 
+@helper
+def _roomy_rows(matrix: Array, column: int, lanes: int) -> int:
+    """How many first rows have `lanes` elements from `column` on, counting those of the rows that follow.
+
+    There a whole vector can be moved. Moving part of one takes up to ten times as long on processors without AVX-512.
+    """
+    return int((matrix.size - column - lanes) // matrix.shape[1] + 1)
+
+
 @jit
 def _sum_table_rows(
     tile: tuple[int, ...], offsets: Array, indices: Array, values: Array | None, table: Array, scores: Array
 ) -> None:
+    """Lanes past the end of a row hold nonsense, which goes to rows of `scores` that are written later."""
     zero = blank(scores, tile)
+    last = (scores.shape[1] - 1) // lane_count(zero) * lane_count(zero)
+    readable, writable = _roomy_rows(table, last, lane_count(zero)), _roomy_rows(scores, last, lane_count(zero))
     for row in range(len(scores)):
         for column in range(0, scores.shape[1], lane_count(zero)):
             sums, count = zero, table.shape[1] - column
             for entry in range(offsets[row], offsets[row + 1]):
-                sums += _times(load_some(zero, table, (indices[_U(entry)], column), count), values, entry)
-            store_some(scores, (row, column), sums, scores.shape[1] - column)
+                place = indices[_U(entry)], column
+                line = load(zero, table, place) if place[0] < readable else load_some(zero, table, place, count)
+                sums += _times(line, values, entry)
+            if row < writable:
+                store(scores, (row, column), sums)
+            else:
+                store_some(scores, (row, column), sums, scores.shape[1] - column)
 
 
 @jit
 def _add_to_table_rows(
     tile: tuple[int, ...], offsets: Array, indices: Array, values: Array | None, scores: Array, table: Array
 ) -> None:
+    """Lanes past the end of a row hold zeros, which are added to the rows of `table` that follow."""
     zero = blank(scores, tile)
+    writable = _roomy_rows(table, (scores.shape[1] - 1) // lane_count(zero) * lane_count(zero), lane_count(zero))
     for row in range(len(scores)):
         for column in range(0, scores.shape[1], lane_count(zero)):
             line, count = load_some(zero, scores, (row, column), scores.shape[1] - column), table.shape[1] - column
             for entry in range(offsets[row], offsets[row + 1]):
-                place = indices[_U(entry)], column
-                store_some(table, place, load_some(zero, table, place, count) + _times(line, values, entry), count)
+                place, term = (indices[_U(entry)], column), _times(line, values, entry)
+                if place[0] < writable:
+                    store(table, place, load(zero, table, place) + term)
+                else:
+                    store_some(table, place, load_some(zero, table, place, count) + term, count)
 
 
 @jit
