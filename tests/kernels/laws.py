@@ -155,6 +155,21 @@ class Laws:
         assert values[0].isnan() and best[0].isnan() and (labels[:4] == -100).all()
         assert values[1] == clean[1] and (labels[4:] >= 0).all()
 
+    def answers(self, case):
+        """The answers that a constant added to a token's scores must not change."""
+        losses, marginals = self.sweep(case, torch.float32, True), self.sweep(case, torch.float32)[1:]
+        return [*losses, *marginals, self.viterbi(case, torch.float32)[0]]
+
+    @pytest.mark.parametrize("paired", [False, True])
+    @pytest.mark.parametrize("constant", [-1e9, torch.finfo(torch.float32).min])
+    def test_a_constant_on_all_of_a_tokens_scores_changes_no_answer(self, constant, paired):
+        for order in self.orders:
+            case, tokens = random_case(0, [6, 3], 3, order=order, paired=paired), [0, 3, 8]
+            case.scores[tokens] = 0
+            expected = self.answers(case)
+            case.scores[tokens[: 3 if constant == -1e9 else 1]] = constant  # the best score must stay finite
+            self.close(self.answers(case), expected, torch.float32)
+
     @pytest.mark.parametrize("lengths", [[], [0, 0]])
     def test_no_rows_give_zero(self, lengths):
         case = random_case(0, lengths, 3)
@@ -166,6 +181,14 @@ class Laws:
 
 class InferenceLaws(Laws):
     """Also top-k, sampling and Hessian products."""
+
+    def answers(self, case):
+        inputs, generator = (*self.inputs(case, torch.float32), case.length), torch.Generator().manual_seed(0)
+        shapes = case.scores.shape, (len(case.rows()), *case.transitions.shape)
+        directions = [torch.randn(shape, generator=generator).to(self.device) for shape in shapes]
+        uniforms = torch.rand(5, len(case.scores), generator=generator, dtype=torch.float64).to(self.device)
+        searches = self.backend.topk(*inputs, 3)[0], self.backend.sample(*inputs, uniforms)
+        return [*super().answers(case), *searches, *self.backend.hessian_product(*inputs, *directions)]
 
     @pytest.mark.parametrize("label", [-1, 3, 2**40])
     def test_a_label_out_of_range_gives_nan(self, label):

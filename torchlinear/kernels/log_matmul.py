@@ -50,9 +50,11 @@ class _Kernel(torch.autograd.Function):
     def forward(ctx: Any, scores: Tensor, table: Tensor) -> Any:
         result = backends.run("log_matmul", scores, table)
         ctx.save_for_backward(scores, table, result)
+        ctx.backend = backends.forced_now()
         return result
 
     @staticmethod
+    @backends.as_in_forward
     def backward(ctx: Any, gradient: Tensor) -> Any:
         scores, table, result = ctx.saved_tensors
         if torch.is_grad_enabled():

@@ -33,6 +33,11 @@ def readable(tensor: Tensor) -> bool:
     return tensor.is_cpu and eager(tensor)
 
 
+def recorded(scores: Tensor, transitions: Tensor) -> bool:
+    """Whether autograd will want the gradient of a result."""
+    return torch.is_grad_enabled() and (scores.requires_grad or transitions.requires_grad)
+
+
 def _exporting_onnx() -> bool:
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
 
@@ -41,8 +46,30 @@ def _save_sweep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor,
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs[:6], *output[1:])
     ctx.length, ctx.reduction, ctx.gradients = inputs[6:]
+    ctx.backend = backends.forced_now()
 
 
+def _scaled(by_row: Tensor, by_table: Tensor, offsets: Tensor, on_value: Tensor) -> tuple[Tensor, Tensor]:
+    if not on_value.dim():
+        return by_row * on_value, by_table * on_value
+    return by_row * rows.spread(on_value, offsets, by_row), (by_table * rows.column(on_value, by_table.dim())).sum(0)
+
+
+def scale_gradients(ctx: Any, on_value: Tensor) -> tuple[Tensor, Tensor]:
+    """Carry `on_value` through the two gradients that `ctx` saved last: one launch on a GPU, and often no work."""
+    scores, transitions, offsets, *_, by_row, by_table = ctx.saved_tensors
+    if _plain(on_value):
+        if scale := backends.own_kernel("scale_gradients", scores, transitions):
+            scaled: tuple[Tensor, Tensor] = scale(by_row, by_table, offsets.contiguous(), on_value, scores.dtype)
+            return scaled
+        # Nobody else holds the gradients of a reduced loss, so a graph that is not kept can give them away.
+        last_use = ctx.reduction != "none" and not torch._C._autograd._get_current_graph_task_keep_graph()
+        if last_use and readable(on_value) and on_value.item() == 1:
+            return by_row.detach(), by_table.detach()
+    return _scaled(by_row, by_table, offsets, on_value)
+
+
+@backends.as_in_forward
 def _sweep_backward(ctx: Any, on_value: Tensor | None, on_rows: Tensor | None, on_table: Tensor | None) -> Any:
     scores, transitions, offsets, mask, labels, weights, by_row, by_table = ctx.saved_tensors
     if not ctx.gradients:
@@ -51,13 +78,7 @@ def _sweep_backward(ctx: Any, on_value: Tensor | None, on_rows: Tensor | None, o
             scores, transitions, offsets, mask, labels, weights, ctx.length, ctx.reduction, True
         )
         on_rows = on_table = None
-    separate = ctx.reduction == "none"
-    to_scores = to_transitions = None
-    if on_value is not None and separate:
-        to_scores = by_row * rows.spread(on_value, offsets, by_row)
-        to_transitions = (by_table * rows.column(on_value, by_table.dim())).sum(0)
-    elif on_value is not None:
-        to_scores, to_transitions = by_row * on_value, by_table * on_value
+    to_scores, to_transitions = (None, None) if on_value is None else _scaled(by_row, by_table, offsets, on_value)
     if on_rows is not None or on_table is not None:
         live = rows.live_rows(scores, mask, labels)
         factors = rows.shares(rows.live_counts(offsets, live), weights, ctx.reduction, transitions.dtype)
@@ -99,22 +120,14 @@ class _EagerSweep(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = backends.run("forward_backward", *inputs)
         _save_sweep(ctx, inputs, output)
-        ctx.scale = backends.own_kernel("scale_gradients", *inputs[:2])
         return output
 
     @staticmethod
+    @backends.as_in_forward
     def backward(ctx: Any, on_value: Tensor | None, on_rows: Tensor | None, on_table: Tensor | None) -> Any:
-        """The usual case, a first derivative of the value, takes one launch on a GPU and often no work on the CPU."""
-        if on_value is None or on_rows is not None or on_table is not None or not _plain(on_value):
+        if on_value is None or on_rows is not None or on_table is not None:
             return _sweep_backward(ctx, on_value, on_rows, on_table)
-        if ctx.scale is not None:
-            scores, _, offsets, *_, by_row, by_table = ctx.saved_tensors
-            return *ctx.scale(by_row, by_table, offsets.contiguous(), on_value, scores.dtype), *[None] * 7
-        # Nobody else holds the gradients of a reduced loss, so a graph that is not kept can give them away.
-        last_use = ctx.reduction != "none" and not torch._C._autograd._get_current_graph_task_keep_graph()
-        if last_use and readable(on_value) and on_value.item() == 1:
-            return *(gradient.detach() for gradient in ctx.saved_tensors[-2:]), *[None] * 7
-        return _sweep_backward(ctx, on_value, None, None)
+        return *scale_gradients(ctx, on_value), *[None] * 7
 
 
 def _plain(gradient: Tensor) -> bool:
@@ -170,15 +183,15 @@ def forward_backward(
 
     `weights` [B] are constants here: a caller that learns them applies them itself.
     """
-    recorded = torch.is_grad_enabled() and (scores.requires_grad or transitions.requires_grad)
+    wanted = recorded(scores, transitions)
     inputs = scores, transitions, offsets, mask, labels, weights, length, reduction
     results: tuple[Tensor, Tensor, Tensor]
     if not eager(scores):
         if _exporting_onnx():
             return portable.forward_backward(*inputs)
         # Under vmap a tensor does not show whether it needs a gradient, and a trace must be the same without one.
-        results = _sweep(*inputs, recorded or marginals or transformed() or torch._C._is_tracing())
-    elif recorded or torch.autograd.forward_ad._current_level >= 0:
+        results = _sweep(*inputs, wanted or marginals or transformed() or torch._C._is_tracing())
+    elif wanted or torch.autograd.forward_ad._current_level >= 0:
         results = _EagerSweep.apply(*inputs, True)  # type: ignore[no-untyped-call]
     else:
         results = backends.run("forward_backward", *inputs, marginals)

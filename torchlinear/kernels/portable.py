@@ -21,15 +21,20 @@ def _scan(step: Callable[..., Any], carry: Any, *inputs: Tensor) -> Any:
         return scan(step, carry, inputs)
 
 
-def _by_time(scores: Tensor, offsets: Tensor, mask: Tensor | None, length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return scores [T,B,...], which of them are live [T,B], and where each row went among the T*B [N]."""
+def _by_time(scores: Tensor, offsets: Tensor, mask: Tensor | None, length: int) -> tuple[Tensor, ...]:
+    """Return scores [T,B,...], which of them are live [T,B], and where each row went among the T*B [N].
+
+    Each row's best score is taken out, so that it cannot round the transitions away. Their sums [B] come last.
+    """
     size, batch = scores.shape[0], offsets.shape[0] - 1
     row = offsets[:-1] + torch.arange(length, device=scores.device)[:, None]
     source = torch.where(row < offsets[1:], row, 0)
     live = (row < offsets[1:]) & rows.live_rows(scores, mask)[source]
     owner = rows.owners(offsets, size)
     place = (torch.arange(size, device=scores.device) - offsets[owner]) * batch + owner
-    return scores.detach()[source], live, place
+    by_time = scores.detach()[source]
+    peaks = lattice.peak(by_time, tuple(range(2, by_time.dim())))
+    return by_time - peaks, live, place, torch.where(live, peaks.flatten(2).sum(2), 0).sum(0)
 
 
 def forward_backward(
@@ -46,7 +51,7 @@ def forward_backward(
     if labels is not None:
         raise NotImplementedError("a loss or log_prob does not export to ONNX; use score(labels) - log_partition()")
     table = transitions.detach()
-    by_time, live, place = _by_time(scores.to(table.dtype), offsets, mask, length)
+    by_time, live, place, peaks = _by_time(scores.to(table.dtype), offsets, mask, length)
 
     def forwards(alpha: Tensor, inputs: tuple[Tensor, Tensor]) -> Any:
         step, present = inputs
@@ -66,7 +71,7 @@ def forward_backward(
     empty = last.new_zeros(*last.shape, scores.shape[-1])
     (_, moves), marginals = _scan(backwards, (last, empty), by_time.flip(0), live.flip(0), alphas.flip(0))
     counts = torch.cat([moves, where_live(live.any(0), last, 0).unsqueeze(-1)], -1)
-    return shifts.sum(0) + remainder, marginals.flip(0).flatten(0, 1)[place], counts
+    return shifts.sum(0) + remainder + peaks, marginals.flip(0).flatten(0, 1)[place], counts
 
 
 def viterbi(
@@ -75,7 +80,7 @@ def viterbi(
     """Return the best labels [N] and their score [B]."""
     table = transitions.detach()
     size, order = table.shape[0], table.dim() - 1
-    by_time, live, place = _by_time(scores.to(table.dtype), offsets, mask, length)
+    by_time, live, place, peaks = _by_time(scores.to(table.dtype), offsets, mask, length)
 
     def forwards(alpha: Tensor, inputs: tuple[Tensor, Tensor]) -> Any:
         step, present = inputs
@@ -95,5 +100,5 @@ def viterbi(
     if order == 2:
         state = state % size * size + state // size
     _, labels = _scan(backwards, state, pointers.flip(0), live.flip(0))
-    best = best + shifts.sum(0)
+    best = best + shifts.sum(0) + peaks
     return torch.where(best.isfinite(), labels.flip(0), rows.IGNORE).flatten()[place], best

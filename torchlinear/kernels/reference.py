@@ -14,76 +14,18 @@ Every back end takes the same arguments:
     mask         bool [N] or None. A row that is masked or labelled -100 is never read.
 
 None raises on values. No legal path gives log Z = -inf, an infinite loss, zero gradients and labels of -100.
+A constant that is added to all of a token's scores, however large, changes only log Z and the scores of paths.
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from torchlinear.kernels import lattice, rows
 from torchlinear.kernels.lattice import where_live
-from torchlinear.kernels.rows import IGNORE, column
-
-_BLOCK = 1 << 22  # elements of the largest temporary in log_matmul
-
-
-class _Steps:
-    """Walks all sequences together, a time step at a time. Buffers have a spare row N that dead steps write to."""
-
-    def __init__(self, scores: Tensor, transitions: Tensor, offsets: Tensor, live: Tensor, length: int) -> None:
-        self.scores, self.transitions = scores, transitions
-        self.size, self.batch = scores.shape[0], offsets.shape[0] - 1
-        row = offsets[:-1] + torch.arange(length if self.size else 0, device=scores.device)[:, None]
-        self.source = row.clamp(max=self.size - 1)
-        self.live = (row < offsets[1:]) & live[self.source]
-        self.target = torch.where(self.live, row, self.size)
-
-    def __len__(self) -> int:
-        return self.live.shape[0]
-
-    def backwards(self) -> Iterator[int]:
-        return reversed(range(len(self)))
-
-    def read(self, values: Tensor, step: int) -> Tensor:
-        return where_live(self.live[step], values[self.source[step]], 0)
-
-    def local(self, step: int) -> Tensor:
-        return lattice.local_scores(self.read(self.scores, step), self.transitions[None])
-
-    def buffer(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.transitions.new_zeros(self.size + 1, *shape, dtype=dtype)
-
-    def forward(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return alpha before each row [N+1,*state], each row's shift [N], and what `lattice.finish` gives."""
-        alpha = lattice.start(self.batch, self.transitions)
-        alphas, shifts = self.buffer(*alpha.shape[1:]), self.buffer()
-        for step in range(len(self)):
-            alphas[self.target[step]] = alpha
-            following, shift = lattice.recentre(lattice.advance(alpha, self.local(step))[0])
-            shifts[self.target[step]] = shift
-            alpha = where_live(self.live[step], following, alpha)
-        return alphas, shifts[:-1], *lattice.finish(alpha, self.transitions)
-
-    def posterior(self, alphas: Tensor, step: int) -> Tensor:
-        return lattice.advance(self.read(alphas, step), self.local(step))[1]
-
-    def step_back(self, state: Tensor, oldest: Tensor, step: int, paths: Tensor) -> Tensor:
-        """Record the newest label of the flat `state` [B,S] in `paths`, and return the state before it."""
-        size = self.transitions.shape[0]
-        paths[self.target[step]] = state % size
-        return where_live(self.live[step], oldest * size ** (self.transitions.dim() - 2) + state // size, state)
-
-    def paths(self, paths: Tensor, offsets: Tensor, live: Tensor, found: Tensor) -> Tensor:
-        """Turn a buffer [N+1,S] into [S,N], with -100 at dead rows and in the paths not `found` [B,S]."""
-        keep = live[:, None] & found[rows.owners(offsets, self.size)]
-        return torch.where(keep, paths[:-1], IGNORE).T.contiguous()
-
-
-def supports(scores: Tensor, transitions: Tensor) -> bool:
-    """The reference serves every input."""
-    return True
+from torchlinear.kernels.rows import column
+from torchlinear.kernels.steps import BLOCK_ELEMENTS, Steps, log_sum, pull, shares_of
 
 
 def forward_backward(
@@ -102,27 +44,33 @@ def forward_backward(
     With reduction "none" the value is [B] and the transitions' gradient is [B,...], one for each sequence.
     """
     live = rows.live_rows(scores, mask, labels)
-    steps = _Steps(scores, transitions, offsets, live, length)
-    alphas, terms, remainder, last = steps.forward()
+    steps = Steps(scores, transitions, offsets, live, length)
+    alphas, terms = steps.forward()
+    remainder, last = lattice.finish(alphas[steps.last], transitions)
     if labels is None:
-        values = rows.sum_by_sequence(terms, offsets) + remainder
+        values = rows.sum_by_sequence(terms + steps.peaks, offsets) + remainder
     else:
         labels, bad = _checked_labels(labels, live, scores.shape[-1])
-        terms = torch.where(bad, math.nan, terms - rows.path_terms(scores, transitions, offsets, live, labels))
+        gold = _GoldPath(steps, labels)
+        terms = torch.where(bad, math.nan, terms - gold.terms())
         values = (
             rows.sum_by_sequence(terms, offsets) + torch.where(remainder == -math.inf, math.inf, remainder)
         ).relu()
-    counts = rows.live_counts(offsets, live)
-    factors = rows.shares(counts, weights, reduction, transitions.dtype)
+    factors = rows.shares(steps.counts, weights, reduction, transitions.dtype)
     value = rows.reduce(values, factors, reduction)
     if not gradients:
         return value, transitions.new_empty(0), transitions.new_empty(0)
 
-    by_row, by_sequence = _expected_counts(steps, alphas, last)
+    by_row, by_sequence = steps.buffer(*scores.shape[1:]), last.new_zeros(steps.batch, *transitions.shape)
+    for block, _, edges in steps.occupancies(alphas, last):
+        by_row[block] = steps.onto_scores(edges)
+        by_sequence += edges.sum(0)
+    by_row, by_sequence[..., -1] = by_row[:-1], last
+    owner = rows.owners(offsets, steps.size)
     if labels is not None:
-        _subtract_path(by_row, by_sequence, offsets, live, labels)
-    counted = ~values.isinf() & (factors != 0) & (counts > 0)
-    by_row = torch.where(rows.spread(counted, offsets, by_row), by_row * rows.spread(factors, offsets, by_row), 0)
+        gold.subtract_counts(by_row, by_sequence, owner)
+    counted = ~values.isinf() & (factors != 0) & (steps.counts > 0)
+    by_row = where_live(counted[owner], by_row * column(factors[owner], by_row.dim()), 0)
     by_sequence = where_live(counted, by_sequence * column(factors, by_sequence.dim()), 0)
     return value, by_row, by_sequence if reduction == "none" else by_sequence.sum(0)
 
@@ -135,31 +83,33 @@ def _checked_labels(labels: Tensor, live: Tensor, num_labels: int) -> tuple[Tens
     return torch.where(live & ~bad, labels, 0), bad
 
 
-def _expected_counts(steps: _Steps, alphas: Tensor, occupancy: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the marginals, shaped like the scores, and each sequence's expected transition counts."""
-    marginals, stops = steps.buffer(*steps.scores.shape[1:]), occupancy.unsqueeze(-1)
-    moves = occupancy.new_zeros(*occupancy.shape, steps.scores.shape[-1])
-    for step in steps.backwards():
-        edges = where_live(steps.live[step], lattice.retreat(occupancy, steps.posterior(alphas, step)), 0)
-        marginals[steps.target[step]] = lattice.onto_scores(edges, steps.scores.dim())
-        moves += edges
-        occupancy = where_live(steps.live[step], edges.sum(-1), occupancy)
-    return marginals[:-1], torch.cat([moves, stops], -1)
+class _GoldPath:
+    """The entries of the scores and of the flattened transitions that the path `labels` [N] takes at each row."""
 
+    def __init__(self, steps: Steps, labels: Tensor) -> None:
+        size = steps.transitions.shape[0]
+        history = [torch.nn.functional.pad(labels, (0, 1), value=size - 1)]
+        for _ in range(steps.transitions.dim() - 1):
+            history.insert(0, history[0][steps.previous])
+        self.steps = steps
+        self.entry = (history[-2][:-1] * (size - 1) + labels if steps.scores.dim() == 3 else labels)[:, None]
+        self.move, self.stop = rows.flat_index(history, size)[:-1], rows.flat_index(history[1:], size)[:-1] * size
+        self.stop += size - 1
+        self.ends = steps.buffer(dtype=torch.bool).index_fill(0, steps.last, True)[:-1]
 
-def _subtract_path(by_row: Tensor, by_sequence: Tensor, offsets: Tensor, live: Tensor, labels: Tensor) -> None:
-    """Subtract, in place, the counts of the path `labels` from expected counts."""
-    size, num_labels, order = live.shape[0], by_row.shape[-1], by_sequence.dim() - 2
-    history = rows.histories(labels, offsets, live, num_labels, order)
-    owner, present = rows.owners(offsets, size), live.to(by_row.dtype)
-    entry = history[-1] * num_labels + labels if by_row.dim() == 3 else labels
-    by_row.flatten(1).scatter_add_(1, entry[:, None], -present[:, None])
-    # Whole numbers add up exactly in any order, so this repeats on a GPU as well.
-    used = by_sequence.new_zeros(by_sequence.numel())
-    used.index_add_(0, rows.flat_index([owner, *history, labels], num_labels + 1), present)
-    stop = rows.flat_index([owner, *history[1:], labels, torch.full_like(labels, num_labels)], num_labels + 1)
-    used.index_add_(0, stop, present * ~rows.neighbours(offsets, live, 1)[1])
-    by_sequence -= used.view_as(by_sequence)
+    def terms(self) -> Tensor:
+        """Return [N]: what each row adds to the path's score, less its peak."""
+        table = self.steps.transitions.flatten()
+        terms = self.steps.scores.flatten(1).gather(1, self.entry)[:, 0] + table[self.move]
+        return torch.where(self.steps.live, terms + torch.where(self.ends, table[self.stop], 0), 0)
+
+    def subtract_counts(self, by_row: Tensor, by_sequence: Tensor, owner: Tensor) -> None:
+        """Subtract, in place, the path's counts from expected counts."""
+        present, tables = self.steps.live.to(by_row.dtype), owner * self.steps.transitions.numel()
+        by_row.flatten(1).scatter_add_(1, self.entry, -present[:, None])
+        # Whole numbers add up exactly in any order, so this repeats on a GPU as well.
+        used = by_sequence.new_zeros(by_sequence.numel()).index_add_(0, tables + self.move, present)
+        by_sequence -= used.index_add_(0, tables + self.stop, present * self.ends).view_as(by_sequence)
 
 
 def hessian_product(
@@ -175,39 +125,34 @@ def hessian_product(
 
     `score_direction` is shaped like the scores and `transition_direction` is [B,...]; so are the results.
     """
-    live = rows.live_rows(scores, mask)
-    steps = _Steps(scores, transitions, offsets, live, length)
-    alphas, _, _, occupancy = steps.forward()
+    steps = Steps(scores, transitions, offsets, rows.live_rows(scores, mask), length)
+    alphas = steps.forward()[0]
+    last = lattice.finish(alphas[steps.last], transitions)[1]
+    along, axes = steps.padded(where_live(steps.live, score_direction, 0)), tuple(range(1, last.dim()))
+    while along.dim() <= transitions.dim():
+        along = along.unsqueeze(1)
 
-    def slopes(tangent: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
-        posterior = steps.posterior(alphas, step)
-        edges = tangent.unsqueeze(-1) + lattice.local_scores(steps.read(score_direction, step), transition_direction)
-        return posterior, edges, (posterior * edges).sum(1)
+    tangent, tangents = torch.zeros_like(last), steps.buffer(*last.shape[1:])
+    for block in steps.blocks():
+        weights, found = shares_of(alphas.detach()[block].flatten(2), 2).view(*block.shape, *last.shape[1:]), []
+        for posterior, slope, weight in zip(
+            steps.posterior(alphas, block), along[block] + transition_direction, weights
+        ):
+            tangent = (posterior * (tangent.unsqueeze(-1) + slope)).sum(1)
+            # Only differences between states matter, so their mean is removed to keep precision.
+            tangent = tangent - (weight * tangent.detach()).sum(axes, keepdim=True)
+            found.append(tangent)
+        tangents[block] = torch.stack(found)
+    tangents[-1] = 0
 
-    tangent, tangents = torch.zeros_like(occupancy), steps.buffer(*occupancy.shape[1:])
-    for step in range(len(steps)):
-        tangents[steps.target[step]] = tangent
-        posterior, _, following = slopes(tangent, step)
-        # Only differences between reachable states matter, so their mean is removed to keep precision.
-        reachable = posterior.detach().sum(1)
-        mean = (following.detach() * reachable).flatten(1).sum(1) / reachable.flatten(1).sum(1).clamp(min=1)
-        following = lattice.as_states(following - column(mean, following.dim()), 0)
-        tangent = where_live(steps.live[step], following, tangent)
-
-    tangent = tangent + transition_direction[..., -1]
-    change = occupancy * (tangent - column((occupancy * tangent).flatten(1).sum(1), tangent.dim()))
-    by_row, stops = steps.buffer(*scores.shape[1:]), change.unsqueeze(-1)
-    moves = occupancy.new_zeros(*occupancy.shape, scores.shape[-1])
-    for step in steps.backwards():
-        posterior, slope, mean_slope = slopes(steps.read(tangents, step), step)
-        edges = lattice.retreat(occupancy, posterior)
-        changes = edges * (slope - mean_slope.unsqueeze(1)) + posterior * change[..., :-1].unsqueeze(1)
-        changes = where_live(steps.live[step], changes, 0)
-        by_row[steps.target[step]] = lattice.onto_scores(changes, scores.dim())
-        moves = moves + changes
-        occupancy = where_live(steps.live[step], edges.sum(-1), occupancy)
-        change = where_live(steps.live[step], changes.sum(-1), change)
-    return by_row[:-1], torch.cat([moves, stops], -1)
+    tangent = tangents[steps.last] + transition_direction[..., -1]
+    change = stops = last * (tangent - (last * tangent).sum(axes, keepdim=True))
+    by_row, moves = steps.buffer(*scores.shape[1:]), torch.zeros_like(transition_direction)
+    for block, posterior, edges in steps.occupancies(alphas, last):
+        slopes = tangents[steps.previous[block]].unsqueeze(-1) + (along[block] + transition_direction)
+        changes, change = pull(posterior, change, edges * (slopes - (posterior * slopes).sum(2, keepdim=True)))
+        by_row[block], moves = steps.onto_scores(changes), moves + changes.sum(0)
+    return by_row[:-1], torch.cat([moves[..., :-1], stops.unsqueeze(-1)], -1)
 
 
 def viterbi(
@@ -222,37 +167,37 @@ def viterbi(
 def topk(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, k: int
 ) -> tuple[Tensor, Tensor]:
-    """Return the k best paths [k,N] and their scores [B,k], by keeping the k best ways into each state."""
-    live = rows.live_rows(scores, mask)
-    steps = _Steps(scores, transitions, offsets, live, length)
+    """Return the k best paths [k,N] and their scores [B,k], by keeping the k best ways into each state.
+
+    An entry is one of those ways: state * k + rank.
+    """
+    steps = Steps(scores, transitions, offsets, rows.live_rows(scores, mask), length)
     size = transitions.shape[0]
 
-    def best(candidates: Tensor) -> tuple[Tensor, Tensor]:
-        values, indices = candidates.max(-1, keepdim=True) if k == 1 else candidates.topk(k)
-        return values, indices
+    def best(ways: Tensor) -> tuple[Tensor, Tensor]:
+        values, choices = ways.max(1) if k == 1 else ways.movedim(1, -2).flatten(-2).topk(k)
+        return values, choices
 
-    alpha = lattice.start(steps.batch, transitions).unsqueeze(-1)
-    alpha = torch.nn.functional.pad(alpha, (0, k - 1), value=-math.inf)  # [B,*state,k]
-    pointers, shifts = steps.buffer(math.prod(alpha.shape[1:]), dtype=torch.int32), steps.buffer()
-    for step in range(len(steps)):
-        edges = alpha.unsqueeze(-2) + lattice.as_states(steps.local(step), -math.inf).unsqueeze(-1)
-        values, pointer = best(edges.movedim(1, -2).flatten(-2))
-        following, shift = lattice.recentre(values)
-        pointers[steps.target[step]], shifts[steps.target[step]] = pointer.flatten(1).int(), shift
-        alpha = where_live(steps.live[step], following, alpha)
-
+    start = torch.nn.functional.pad(lattice.start(steps.batch, transitions)[..., None], (0, k - 1), value=-math.inf)
+    alphas, shifts, choices = steps.sweep(start, best)
+    assert choices is not None
     # With the newest label on the first axis, ties are settled from the last position back.
-    values, index = best((alpha + lattice.stop_scores(transitions).unsqueeze(-1)).transpose(1, -2).flatten(1))
-    state, rank = index // k, index % k
+    ends = (alphas[steps.last] + lattice.stop_scores(transitions)[..., None]).transpose(1, -2)
+    values, entry = best(ends.flatten(1, -2))
     if transitions.dim() == 3:
-        state = state % size * size + state // size
+        entry = (entry // k % size * size + entry // k // size) * k + entry % k
+        middle = torch.arange(size, device=scores.device)[:, None, None]
+        choices = (choices // k * size + middle.int()) * k + choices % k
+
     paths = steps.buffer(k, dtype=torch.long)
-    for step in steps.backwards():
-        pointer = pointers[steps.source[step]].gather(1, state * k + rank).long()
-        state = steps.step_back(state, pointer // k, step, paths)
-        rank = where_live(steps.live[step], pointer % k, rank)
-    values = values + rows.sum_by_sequence(shifts[:-1], offsets)[:, None]
-    return steps.paths(paths, offsets, live, values.isfinite()), values
+    for block in steps.blocks(backwards=True):
+        entries = [entry]
+        for pointers in choices[block].flatten(2).long():
+            entries.append(pointers.gather(1, entries[-1]))
+        entry = entries.pop()
+        paths[block] = torch.stack(entries) // k % size
+    values = values + rows.sum_by_sequence(shifts + steps.peaks, offsets)[:, None]
+    return steps.paths(paths, values.isfinite()), values
 
 
 @torch.no_grad()
@@ -260,27 +205,79 @@ def sample(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, uniforms: Tensor
 ) -> Tensor:
     """Draw paths [S,N] from the last label back, turning each of `uniforms` [S,N] into one label."""
-    live = rows.live_rows(scores, mask)
-    steps = _Steps(scores, transitions, offsets, live, length)
-    alphas, _, remainder, last = steps.forward()
+    steps = Steps(scores, transitions, offsets, rows.live_rows(scores, mask), length)
+    alphas = steps.forward()[0]
+    remainder, last = lattice.finish(alphas[steps.last], transitions)
     draws, size, order = uniforms.shape[0], transitions.shape[0], transitions.dim() - 1
-    paths = steps.buffer(draws, dtype=torch.long)
-    if not len(steps):
-        return paths[:-1].T.contiguous()
+    numbers = torch.nn.functional.pad(uniforms.T, (0, 0, 0, 1)).unsqueeze(-1)
 
-    def choose(probabilities: Tensor, row: Tensor) -> Tensor:
-        cumulative = probabilities.to(uniforms.dtype).cumsum(-1)  # [B,S,choices]
-        passed = cumulative <= uniforms.T[row].unsqueeze(-1) * cumulative[..., -1:]
-        return (passed & (cumulative < cumulative[..., -1:])).sum(-1)
+    def thresholds(probabilities: Tensor) -> Tensor:
+        """A number draws the first choice whose threshold is above it."""
+        cumulative = probabilities.to(uniforms.dtype).cumsum(-1)
+        return torch.where(cumulative < cumulative[..., -1:], cumulative / cumulative[..., -1:], math.inf)
 
     # The last row's number draws the whole last state; each other label takes the number of its own row.
-    state = choose(last.flatten(1).unsqueeze(1), torch.where(steps.live, steps.source, 0).amax(0))
-    earlier, _ = rows.neighbours(offsets, live, -order)
-    for step in steps.backwards():
-        posterior = lattice.as_states(steps.posterior(alphas, step), 0).flatten(2).transpose(1, 2)
-        oldest = choose(posterior.gather(1, state.unsqueeze(-1).expand(-1, -1, size)), earlier[steps.source[step]])
-        state = steps.step_back(state, oldest, step, paths)
-    return steps.paths(paths, offsets, live, remainder.isfinite()[:, None].expand(-1, draws))
+    state = (thresholds(last.flatten(1)).unsqueeze(1) <= numbers[steps.last]).sum(-1)
+    earlier = steps.previous if order == 1 else steps.previous[steps.previous]
+    paths = steps.buffer(draws, dtype=torch.long)
+    for block in steps.blocks(backwards=True):
+        states = [state]
+        for limits, number in zip(thresholds(steps.posterior(alphas, block).flatten(3).mT), numbers[earlier[block]]):
+            oldest = (limits.gather(1, state.unsqueeze(-1).expand(-1, -1, size)) <= number).sum(-1)
+            states.append(state := oldest if order == 1 else oldest * size + state // size)
+        paths[block] = torch.stack(states[:-1]) % size
+    return steps.paths(paths, remainder.isfinite()[:, None].expand(-1, draws))
+
+
+def messages(
+    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, backwards: bool
+) -> Tensor:
+    """Return alpha after each row, or `backwards` beta, as [N,*state], less a constant a row; 0 at dead rows."""
+    steps = Steps(scores, transitions, offsets, rows.live_rows(scores, mask), length)
+    if not backwards:
+        return steps.forward()[0][:-1]
+    beta, betas = transitions[..., -1].expand(steps.batch, *transitions.shape[1:]), steps.buffer(*transitions.shape[1:])
+    for block in steps.blocks(backwards=True):
+        found = []
+        for edges in steps.edges(block):
+            found.append(beta)
+            beta = lattice.recentre(log_sum(edges + beta.unsqueeze(1), -1))[0]
+        betas[block] = torch.stack(found)
+    return betas[:-1]
+
+
+def messages_backward(
+    scores: Tensor,
+    transitions: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None,
+    length: int,
+    backwards: bool,
+    result: Tensor,
+    gradient: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
+    steps = Steps(scores, transitions, offsets, rows.live_rows(scores, mask), length)
+    result = torch.cat([result, lattice.start(1, transitions)])
+    gradient = torch.cat([where_live(steps.live, gradient, 0), gradient.new_zeros(1, *gradient.shape[1:])])
+    carried = gradient.new_zeros(steps.batch, *result.shape[1:])
+    by_row, moves = gradient.new_zeros(steps.size + 1, *scores.shape[1:]), torch.zeros_like(transitions)
+    stops = moves[..., -1]
+    for block in steps.blocks(backwards=not backwards):
+        if backwards:
+            shares, flows = shares_of(steps.edges(block) + result[block].unsqueeze(2), -1), []
+            for share, own in zip(shares, gradient[block]):
+                flows.append(share * carried.unsqueeze(-1))
+                carried = flows[-1].sum(1) + own
+            edges = torch.stack(flows)
+            ending = (block == steps.last) & (block < steps.size)
+            stops = stops + where_live(ending.flatten(), (edges.sum(2) + gradient[block]).flatten(0, 1), 0).sum(0)
+        else:
+            shares = shares_of(result[steps.previous[block]].unsqueeze(-1) + steps.edges(block), 2)
+            edges, carried = pull(shares, carried, shares * gradient[block].unsqueeze(2))
+        by_row[block] = steps.onto_scores(edges)
+        moves = moves + where_live(block.flatten() < steps.size, edges.flatten(0, 1), 0).sum(0)
+    return by_row[:-1], torch.cat([moves[..., :-1], stops.unsqueeze(-1)], -1)
 
 
 def _pass_message(steps: _Steps, message: Tensor, step: int, backwards: bool) -> tuple[Tensor, Tensor]:
@@ -338,13 +335,13 @@ def messages_backward(
 
 def log_matmul(scores: Tensor, table: Tensor) -> Tensor:
     """Return [N,H]: the log of sum_k exp(scores[n,k] + table[h,k]), a block of rows at a time."""
-    blocks = scores.split(max(1, _BLOCK // table.numel()))
+    blocks = scores.split(max(1, BLOCK_ELEMENTS // table.numel()))
     return torch.cat([(block[:, None] + table).logsumexp(-1) for block in blocks])
 
 
 def log_matmul_backward(scores: Tensor, table: Tensor, result: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
     """Carry the `gradient` [N,H] of `log_matmul`'s result back to the scores and the table."""
-    size = max(1, _BLOCK // table.numel())
+    size = max(1, BLOCK_ELEMENTS // table.numel())
     result = torch.where(result == -math.inf, 0, result)
     by_row, by_table = [], torch.zeros_like(table)
     for block, total, outer in zip(scores.split(size), result.split(size), gradient.split(size)):

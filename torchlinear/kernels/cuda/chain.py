@@ -89,7 +89,7 @@ def _require(scores: Tensor, transitions: Tensor) -> None:
         raise ValueError(f"the triton back end needs {obstacle}; leave it unforced, or force the reference")
 
 
-def supports(scores: Tensor, transitions: Tensor) -> bool:
+def supports(scores: Tensor, transitions: Tensor, function: str) -> bool:
     """Whether these kernels serve the input. On a GPU, the first call for each variant compiles and checks it."""
     # ROCm devices also call themselves "cuda", but the tilings are made for NVIDIA's warps of 32.
     if _obstacle(scores, transitions) or torch.version.hip is not None:

@@ -1,0 +1,74 @@
+"""Operations that are defined in plain, differentiable torch, and for which a back end may have one fused kernel.
+
+    local.local_loss, partial.partial_loss    The kernel takes one more argument, `gradients`, and returns the value
+                                              and its two gradients, as `reference.forward_backward` does.
+    local.local_scores                        The kernel serves only calls that need no gradient.
+
+A kernel returns None for an input that it leaves to the definition. Compiled and transformed code, learnt weights and
+second derivatives always use the definition.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlinear.kernels import backends, local, ops
+
+
+def loss(
+    definition: Callable[..., Tensor],
+    scores: Tensor,
+    transitions: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None,
+    length: int,
+    targets: Tensor,
+    weights: Tensor | None,
+    reduction: str,
+) -> Tensor:
+    """Return the value of `definition`, which is `local_loss` or `partial_loss`."""
+    inputs = scores, transitions, offsets, mask, targets, weights, length, reduction
+    if not _may_fuse(scores) or (weights is not None and weights.requires_grad):
+        return definition(*inputs)
+    recorded = ops.recorded(scores, transitions)
+    results = backends.run_fused(definition.__name__, *inputs, recorded)
+    if results is None:
+        return definition(*inputs)
+    value: Tensor = _Loss.apply(definition, results, *inputs) if recorded else results[0]  # type: ignore[no-untyped-call]
+    return value
+
+
+def local_scores(scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int) -> Tensor:
+    """Return what `local.local_scores` returns."""
+    inputs = scores, transitions, offsets, mask, length
+    fuse = _may_fuse(scores) and not ops.recorded(scores, transitions)
+    result: Tensor | None = backends.run_fused("local_scores", *inputs) if fuse else None
+    return local.local_scores(*inputs) if result is None else result
+
+
+def _may_fuse(scores: Tensor) -> bool:
+    return ops.eager(scores) and torch.autograd.forward_ad._current_level < 0
+
+
+class _Loss(torch.autograd.Function):
+    """Joins the results of a kernel to the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, definition: Callable[..., Tensor], results: tuple[Tensor, ...], *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*inputs[:6], *results[1:])
+        ctx.definition, ctx.length, ctx.reduction = definition, *inputs[6:]
+        ctx.backend = backends.forced_now()
+        return results[0]
+
+    @staticmethod
+    @backends.as_in_forward
+    def backward(ctx: Any, on_value: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            scores, transitions, *rest, _, _ = ctx.saved_tensors
+            pull = torch.func.vjp(
+                lambda *both: ctx.definition(*both, *rest, ctx.length, ctx.reduction), scores, transitions
+            )[1]
+            return None, None, *pull(on_value), *[None] * 6
+        return None, None, *ops.scale_gradients(ctx, on_value), *[None] * 6
