@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchlinear.inference import stepwise
+from torchlinear.inference import arguments, stepwise
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
 from torchlinear.inference.targets import Targets
-from torchlinear.kernels import lattice, ops, rows
+from torchlinear.kernels import fused, lattice, ops, partial, rows
 
 
 def nll(chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
@@ -31,12 +31,12 @@ def nll(chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) ->
 
 def partial_nll(chain: Chain, allowed: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
     """Return the reduced negative log-likelihood of all the paths that bool `allowed` [B,T,K] allows."""
-    chain = chain.centred()
-    restricted = chain.restrict(allowed)
-    log_sum = restricted.log_partition()
-    losses = torch.where(log_sum == -math.inf, math.inf, chain.log_partition() - log_sum)
-    loss = reduced(losses - losses.detach().clamp(max=0), chain.layout, chain.live, reduction, weights)
-    return checked(loss, restricted, None, weights)
+    by_row = arguments.allowed_rows(allowed, chain.shape, chain.scores, chain.layout)
+    loss = fused.loss(partial.partial_loss, *chain._inputs(), by_row, weights, reduction)
+    if ops.readable(loss) and not math.isfinite(sum(loss.reshape(-1).tolist())):
+        checked(loss, chain.restrict(allowed), None, weights)
+        checked(loss, chain, None, weights)  # a bad score may belong to a label that is not allowed
+    return loss
 
 
 def soft_nll(chain: Chain, probabilities: Tensor, targets: Targets) -> Tensor:

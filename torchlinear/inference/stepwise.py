@@ -38,15 +38,6 @@ def looking_ahead(scores: Tensor, transitions: Tensor, layout: Layout) -> Tensor
     return add_scores(scores, betas(scores, transitions, layout)[..., :-1])
 
 
-def given_history(scores: Tensor, transitions: Tensor, offsets: Tensor, live: Tensor, labels: Tensor) -> Tensor:
-    """Return [N,K]: each label's score and transition, after the `labels` [N] of the tokens before."""
-    size = scores.shape[-1]
-    history = rows.histories(labels.clamp(0, size - 1), offsets, live, size, transitions.dim() - 1)
-    if scores.dim() == 3:
-        scores = scores.gather(1, history[-1][:, None, None].expand(-1, 1, size))[:, 0]
-    return scores + transitions[..., :-1].reshape(-1, size).index_select(0, rows.flat_index(history, size + 1))
-
-
 def step_log_probs(scores: Tensor, transitions: Tensor, layout: Layout) -> Tensor:
     """Return [N,*state,K]: log p(y_t = k | the state before t), for every state."""
     return log_softmax(lattice.local_scores(looking_ahead(scores, transitions, layout), transitions[None]))

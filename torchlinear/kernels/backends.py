@@ -62,11 +62,6 @@ def numba_serves(tensor: Tensor) -> bool:
     return tensor.is_cpu and forced.get() != "reference"
 
 
-def numba_serves(tensor: Tensor) -> bool:
-    """Whether work on `tensor` that is not a chain's, such as a sparse product, may go to the CPU's own kernels."""
-    return tensor.is_cpu and forced.get() != "reference"
-
-
 def own_kernel(function: str, scores: Tensor, transitions: Tensor) -> Any:
     """Return the kernel `function` of the back end that serves this input, or None if it has none."""
     return getattr(_module(backend_for(scores, transitions, function)), function, None)

@@ -43,7 +43,7 @@ def local_loss(
 
 
 def local_logits(scores: Tensor, transitions: Tensor, offsets: Tensor, live: Tensor, labels: Tensor) -> Tensor:
-    """Return [N,K]: the input of each token's softmax, after the `labels` [N] of the tokens before."""
+    """Return [N,K]: the input of each token's softmax, after the `labels` [N] before it, less the row's best score."""
     scores = _before_softmax(scores, transitions, live, rows.neighbours(offsets, live, 1)[1])
     return given_history(scores, transitions, offsets, live, labels)
 

@@ -18,7 +18,7 @@ def log_matmul(scores: Tensor, table: Tensor) -> Tensor:
     """Return [N,H] from `scores` [N,K] and `table` [H,K] of one dtype, exactly, -inf included."""
     if not ops.eager(scores):
         return _broadcast(scores, table)  # a compiler fuses this into one reduction
-    if backends.backend_for(scores, table) == "numba":
+    if backends.backend_for(scores, table, "log_matmul") == "numba":
         return _scaled_product(scores, table)
     result: Tensor = _Kernel.apply(scores, table)  # type: ignore[no-untyped-call]
     return result

@@ -36,8 +36,10 @@ class _Messages(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:4], output)
         ctx.length, ctx.backwards = inputs[4:]
+        ctx.backend = backends.forced_now()
 
     @staticmethod
+    @backends.as_in_forward
     def backward(ctx: Any, gradient: Tensor) -> Any:
         scores, transitions, offsets, mask, output = ctx.saved_tensors
         arguments = scores, transitions, offsets, mask, ctx.length, ctx.backwards, output, gradient

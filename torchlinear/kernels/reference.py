@@ -48,11 +48,11 @@ def forward_backward(
     alphas, terms = steps.forward()
     remainder, last = lattice.finish(alphas[steps.last], transitions)
     if labels is None:
-        values = rows.sum_by_sequence(terms + steps.peaks, offsets) + remainder
+        values = rows.sum_by_sequence(terms, offsets) + remainder
     else:
         labels, bad = _checked_labels(labels, live, scores.shape[-1])
         gold = _GoldPath(steps, labels)
-        terms = torch.where(bad, math.nan, terms - gold.terms())
+        terms = torch.where(bad, math.nan, gold.subtract_scores(terms))
         values = (
             rows.sum_by_sequence(terms, offsets) + torch.where(remainder == -math.inf, math.inf, remainder)
         ).relu()
@@ -97,11 +97,11 @@ class _GoldPath:
         self.stop += size - 1
         self.ends = steps.buffer(dtype=torch.bool).index_fill(0, steps.last, True)[:-1]
 
-    def terms(self) -> Tensor:
-        """Return [N]: what each row adds to the path's score, less its peak."""
+    def subtract_scores(self, shifts: Tensor) -> Tensor:
+        """Return `shifts` [N] less what each row adds to the path's score. A large score cancels first."""
         table = self.steps.transitions.flatten()
-        terms = self.steps.scores.flatten(1).gather(1, self.entry)[:, 0] + table[self.move]
-        return torch.where(self.steps.live, terms + torch.where(self.ends, table[self.stop], 0), 0)
+        terms = shifts - self.steps.scores.flatten(1).gather(1, self.entry)[:, 0] - table[self.move]
+        return torch.where(self.steps.live, terms - torch.where(self.ends, table[self.stop], 0), 0)
 
     def subtract_counts(self, by_row: Tensor, by_sequence: Tensor, owner: Tensor) -> None:
         """Subtract, in place, the path's counts from expected counts."""
@@ -196,7 +196,7 @@ def topk(
             entries.append(pointers.gather(1, entries[-1]))
         entry = entries.pop()
         paths[block] = torch.stack(entries) // k % size
-    values = values + rows.sum_by_sequence(shifts + steps.peaks, offsets)[:, None]
+    values = values + rows.sum_by_sequence(shifts, offsets)[:, None]
     return steps.paths(paths, values.isfinite()), values
 
 
@@ -278,59 +278,6 @@ def messages_backward(
         by_row[block] = steps.onto_scores(edges)
         moves = moves + where_live(block.flatten() < steps.size, edges.flatten(0, 1), 0).sum(0)
     return by_row[:-1], torch.cat([moves[..., :-1], stops.unsqueeze(-1)], -1)
-
-
-def _pass_message(steps: _Steps, message: Tensor, step: int, backwards: bool) -> tuple[Tensor, Tensor]:
-    """Return the message on the other side of a step, and [B,*state,K]: each edge's share in its entry."""
-    local = lattice.local_scores(lattice.recentre(steps.read(steps.scores, step))[0], steps.transitions[None])
-    if backwards:
-        return lattice.normalise(local + message[..., :-1].unsqueeze(1), -1)
-    return lattice.advance(message, local)
-
-
-def messages(
-    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, backwards: bool
-) -> Tensor:
-    """Return alpha after each row, or `backwards` beta, as [N,*state], less a constant a row; 0 at dead rows."""
-    steps = _Steps(scores, transitions, offsets, rows.live_rows(scores, mask), length)
-    message = lattice.start(steps.batch, transitions)
-    message, result = (
-        transitions[..., -1].expand_as(message) if backwards else message,
-        steps.buffer(*message.shape[1:]),
-    )
-    for step in steps.backwards() if backwards else range(len(steps)):
-        passed = lattice.recentre(_pass_message(steps, message, step, backwards)[0])[0]
-        result[steps.target[step]] = message if backwards else passed
-        message = where_live(steps.live[step], passed, message)
-    return result[:-1]
-
-
-def messages_backward(
-    scores: Tensor,
-    transitions: Tensor,
-    offsets: Tensor,
-    mask: Tensor | None,
-    length: int,
-    backwards: bool,
-    result: Tensor,
-    gradient: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
-    live = rows.live_rows(scores, mask)
-    steps = _Steps(scores, transitions, offsets, live, length)
-    previous, exists = rows.neighbours(offsets, live, -1)
-    arriving = result if backwards else where_live(exists, result[previous], lattice.start(1, transitions))
-    carried = gradient.new_zeros(steps.batch, *result.shape[1:])
-    by_row, moves = gradient.new_zeros(steps.size + 1, *scores.shape[1:]), torch.zeros_like(transitions[..., :-1])
-    for step in range(len(steps)) if backwards else steps.backwards():
-        shares, own = _pass_message(steps, steps.read(arriving, step), step, backwards)[1], steps.read(gradient, step)
-        leaving = carried.unsqueeze(-1) if backwards else (carried + own)[..., :-1].unsqueeze(1)
-        edges = where_live(steps.live[step], shares * leaving, 0)
-        by_row[steps.target[step]], moves = lattice.onto_scores(edges, scores.dim()), moves + edges.sum(0)
-        passed = lattice.as_states(edges.sum(1), 0) + own if backwards else edges.sum(-1)
-        carried = where_live(steps.live[step], passed, carried)
-    stops = carried.sum(0) if backwards else torch.zeros_like(carried.sum(0))
-    return by_row[:-1], torch.cat([moves, stops.unsqueeze(-1)], -1)
 
 
 def log_matmul(scores: Tensor, table: Tensor) -> Tensor:

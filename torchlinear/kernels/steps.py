@@ -50,8 +50,7 @@ class Steps:
     """The live rows of a batch by time step, and their scores.
 
     Attributes:
-        scores: the scores less each row's best, with 0 in dead rows.
-        peaks: [N], what was taken out. A constant added to all of a token's scores ends here, and rounds nothing away.
+        scores: the scores, with 0 in dead rows.
         previous: [N+1], the live row before each, or N.
         last: [B], each sequence's last live row, or N.
         counts: [B], its number of live rows.
@@ -61,15 +60,18 @@ class Steps:
         self.transitions, self.offsets, self.live = transitions, offsets, live
         self.size, self.batch = scores.shape[0], offsets.shape[0] - 1
         self._index_rows(length)
-        scores = where_live(live, scores, 0)
-        peaks = lattice.peak(scores, tuple(range(1, scores.dim())))
-        self.scores, self.peaks = scores - peaks, peaks.flatten()
+        self.scores = where_live(live, scores, 0)
 
-        # An edge's score is split in two: an emission, which the new state alone decides, and a move.
+        # An edge's score is split into an emission, which the new state alone decides, and a move. A constant that is
+        # added to all of a token's scores goes to the emissions, where a sweep cancels it exactly.
         self._table = as_states(transitions[..., :-1], -math.inf)
         self._pairs: Tensor | None = None
         emissions = self.padded(self.scores)
         if scores.dim() == 3 and transitions.dim() == 2:
+            is_start = torch.arange(len(transitions), device=scores.device) == len(transitions) - 1
+            emissions = torch.where(
+                ((self.previous == self.size)[:, None] == is_start)[..., None], emissions, -math.inf
+            )
             best = lattice.peak(emissions, 1)
             self._pairs, emissions = emissions - best, best[:, 0]
         self._emissions = emissions if emissions.dim() == transitions.dim() else emissions[:, None]
@@ -110,8 +112,10 @@ class Steps:
         return self._pairs[block] + self._table
 
     def edges(self, block: Tensor) -> Tensor:
-        """Return [S,B,*state,K+1]: each edge's score."""
-        return self.moves(block) + self._emissions[block].unsqueeze(2)
+        """Return [S,B,*state,K+1]: each edge's score, less a constant a row."""
+        emissions = self._emissions[block]
+        peaks = lattice.peak(emissions[..., :-1], tuple(range(2, emissions.dim())))
+        return self.moves(block) + (emissions - peaks).unsqueeze(2)
 
     def sweep(self, alpha: Tensor, reduce: Reduce) -> tuple[Tensor, Tensor, Tensor | None]:
         """Run from `alpha` [B,*state,k] to the end. `reduce` turns the ways [B,oldest,*state,k] into a state to k.

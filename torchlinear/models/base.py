@@ -9,7 +9,7 @@ from torchlinear.inference import arguments, diagnosis, losses, stepwise
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
 from torchlinear.inference.targets import LossOptions, Targets, is_soft, read_targets
-from torchlinear.kernels import ops, rows
+from torchlinear.kernels import local, ops, rows
 from torchlinear.models.calling import call_encoder
 from torchlinear.models.transitions import Transitions
 
@@ -134,7 +134,7 @@ class ChainModel(Model):
     def _logits(self, chain: Chain, labels: Tensor, live: Tensor) -> Tensor:
         """Return [N,K]: log p(y_t | the `labels` before t, x), less a constant a row."""
         scores = stepwise.looking_ahead(chain.scores, chain.transitions, chain.layout)
-        return stepwise.given_history(scores, chain.transitions, chain.layout.offsets, live, labels)
+        return local.given_history(scores, chain.transitions, chain.layout.offsets, live, labels)
 
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
         return losses.nll(chain, labels, reduction, weights)

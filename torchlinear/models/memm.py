@@ -12,14 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchlinear.inference import stepwise
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.targets import Targets
-from torchlinear.kernels import lattice, ops, rows
-from torchlinear.kernels.log_matmul import log_matmul
+from torchlinear.kernels import fused, lattice, local, ops, rows
 from torchlinear.models.base import ChainModel, Mask
 from torchlinear.models.encoders import with_mask
-from torchlinear.models.softmax import local_nll
 from torchlinear.models.transitions import Table, Transitions
 
 
@@ -44,67 +41,38 @@ class MEMM(ChainModel):
         self.transitions = Transitions(
             self.num_labels, order, start=boundaries, stop=False, constraints=constraints, pairs=pairs
         )
-        self._limits_stopping = bool(self.transitions.fixed[..., -1].isinf().any())
 
     def forward(self, inputs: Any, mask: Mask = None) -> Chain:
         """Return the distribution over labels, for scores [B,T,K] (after the encoder) and `mask` [B,T]."""
         return self._normalised(self._unnormalised(inputs, mask))
 
+    def decode(self, inputs: Any, mask: Mask = None) -> Tensor:
+        """Return the most probable labels [B,T], -100 where masked."""
+        with torch.no_grad():  # so that one kernel can normalise the scores
+            return super().decode(inputs, mask)
+
     def _normalised(self, chain: Chain) -> Chain:
-        chain = chain.centred()
-        live, offsets = chain.live, chain.layout.offsets
-        scores = self._before_softmax(chain, live)
-        normalisers = _normalisers(scores, chain.transitions)  # [N,*history]
-        if ops.readable(scores) and not (scores.detach().flatten(1).amax(1) < math.inf).all():
+        scores = fused.local_scores(*chain._inputs())
+        if ops.readable(scores) and scores.numel() and not scores.detach().max().item() < math.inf:
             chain.check()
-        # A history that no label may follow is on no legal path, whatever is subtracted for it.
-        normalisers = normalisers.nan_to_num(math.nan, math.inf, 0.0)
-        following, continues = rows.neighbours(offsets, live, 1)
-        folded = normalisers[following, ..., :-1].masked_fill_(rows.column(~continues, normalisers.dim()), 0)
-        opening = torch.where(rows.neighbours(offsets, live, -1)[1], 0, normalisers.flatten(1)[:, -1])
-        scores = scores - rows.column(opening, scores.dim())
-        if scores.dim() != folded.dim():
-            scores, folded = (part if part.dim() == 3 else part[:, None] for part in (scores, folded))
-        return chain.with_scores(scores - folded)
+        return chain.with_scores(scores)
 
     def _unnormalised(self, inputs: Any, mask: Mask) -> Chain:
         return Chain(self.encode(with_mask(self.encoder, inputs, mask)), self.transitions(), mask)
 
-    def _before_softmax(self, chain: Chain, live: Tensor) -> Tensor:
-        """Return the scores, with -inf at each last token for the labels that may not stop."""
-        scores = lattice.where_live(live, chain.scores.to(chain.transitions.dtype), 0)
-        if not self._limits_stopping:
-            return scores
-        may_stop = chain.transitions[..., :-1, -1] > -math.inf
-        _, continues = rows.neighbours(chain.layout.offsets, live, 1)
-        allowed = continues[:, None] | (may_stop if self.order == 1 else may_stop.any(0))
-        return torch.where(allowed if scores.dim() == 2 else allowed[:, None], scores, -math.inf)
-
     def _logits(self, chain: Chain, labels: Tensor, live: Tensor) -> Tensor:
         """Return [N,K]: the input of each token's softmax, given the gold history."""
-        scores = self._before_softmax(chain, live)
-        return stepwise.given_history(scores, chain.transitions, chain.layout.offsets, live, labels)
+        return local.local_logits(chain.scores, chain.transitions, chain.layout.offsets, live, labels)
 
     def _log_norm(self, chain: Chain, labels: Tensor) -> Tensor:
         live = chain.live
-        normalisers = lattice.normalise(self._logits(chain, labels, live), 1)[0]
+        normalisers = lattice.normalise(self._logits(chain, labels, live), 1)[0] + chain._split_scores()[1]
         return rows.sum_by_sequence(torch.where(live, normalisers, 0), chain.layout.offsets)
 
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
-        live = rows.live_rows(labels, chain.layout.mask, labels)
-        return local_nll(self._logits(chain.centred(), labels, live), chain, labels, reduction, weights)
+        return fused.loss(local.local_loss, *chain._inputs(), labels, weights, reduction)
 
     def _losses(self, chain: Chain, targets: Targets) -> Tensor:
         if targets.probabilities is None:
             return self._token_losses(chain, targets)
         return super()._losses(self._normalised(chain), targets)
-
-
-def _normalisers(scores: Tensor, transitions: Tensor) -> Tensor:
-    """Return [N,K+1] or [N,K+1,K+1]: each token's log normaliser after every history."""
-    table = transitions[..., :-1]
-    if scores.dim() == 2:
-        return torch.unflatten(log_matmul(scores, table.flatten(0, -2)), 1, table.shape[:-1])
-    if table.dim() == 2:
-        return lattice.normalise(scores + table, 2)[0]
-    return torch.stack([log_matmul(part, table[:, previous]) for previous, part in enumerate(scores.unbind(1))], 2)
