@@ -88,6 +88,12 @@ def test_the_trainers_label_smoothing_is_refused_by_name(without):
         trainer_for(new_model(), rows(without=without), label_smoothing_factor=0.1).train()
 
 
+def test_label_smoothing_is_saved_and_with_no_transitions_is_that_of_cross_entropy():
+    batch = encode_words(TOKENIZER, SENTENCES, LABELS)
+    output = reloaded(new_model(head="softmax", label_smoothing=0.3))(**batch)
+    assert_close(output.loss, torch.nn.functional.cross_entropy(output.scores.mT, batch["labels"], label_smoothing=0.3))
+
+
 def test_decodes_over_first_pieces_with_or_without_labels_and_never_over_padding():
     model, batch, labelled = new_model(), encode_words(TOKENIZER, SENTENCES), encode_words(TOKENIZER, SENTENCES, LABELS)
     assert batch["word_starts"][0].tolist() == [0, 1, 1, 0, 1, 0, 1, 0]

@@ -56,10 +56,13 @@ def test_constrained_decoding_needs_no_training(ner):
 
 
 @pytest.mark.slow
-def test_5000_words_are_tagged_to_the_end(ner):
-    [labels] = ner.predict(hub_tokenizer(NER), [NEWS[0] * 455])
-    assert len(labels) == 5005 and labels == schemes.repair(labels, "bio")
-    assert labels[6::11].count("B-LOC") > 0.95 * 455 and labels[-11:-9] == ["B-PER", "I-PER"]
+def test_5000_words_are_tagged_and_the_last_score_as_in_the_models_own_last_window(ner):
+    batch = encode_words(hub_tokenizer(NER), [NEWS[0] * 455])
+    output, ids = ner(**batch), batch["input_ids"]
+    labels = [ner.label_names[label] for label in output.logits[batch["word_starts"]].argmax(1)]
+    assert len(labels) == 5005 and labels == schemes.repair(labels, "bio") and set(labels[6::11]) == {"B-LOC"}
+    own = transformers.AutoModelForTokenClassification.from_pretrained(NER)(torch.cat([ids[:, :1], ids[:, -511:]], 1))
+    assert_close(output.scores[:, -256:], own.logits[:, -256:], rtol=1e-4, atol=1e-4)
 
 
 def test_the_pipeline_gives_entities_with_character_offsets_and_the_chains_probabilities(ner):

@@ -16,6 +16,7 @@ class CRFConfig(transformers.PreTrainedConfig):  # type: ignore[misc]
             forbidden; or None.
         head_dropout: the dropout between the encoder and the scores.
         window: the most pieces that the encoder sees at once; by default, its limit.
+        label_smoothing: that of the head's `loss`.
     """
 
     model_type = "torchlinear-crf"
@@ -23,6 +24,7 @@ class CRFConfig(transformers.PreTrainedConfig):  # type: ignore[misc]
     has_no_defaults_at_init = True
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["scores", "hidden_states", "attentions"]
     window = None
+    label_smoothing = 0.0
     encoder_has_pooler = True  # False for an encoder that came from a token classifier
 
     def __init__(
@@ -32,6 +34,7 @@ class CRFConfig(transformers.PreTrainedConfig):  # type: ignore[misc]
         scheme: str | None = None,
         head_dropout: float = 0.1,
         window: int | None = None,
+        label_smoothing: float = 0.0,
         **options: Any,
     ) -> None:
         if head not in ("crf", "memm", "softmax"):
@@ -40,6 +43,7 @@ class CRFConfig(transformers.PreTrainedConfig):  # type: ignore[misc]
             encoder_config = transformers.AutoConfig.for_model(**encoder_config)
         self.encoder_config = copy.deepcopy(encoder_config)
         self.head, self.scheme, self.head_dropout, self.window = head, scheme, head_dropout, window
+        self.label_smoothing = label_smoothing
         if encoder_config is None:
             options.pop("vocab_size", None)
         elif options.get("attn_implementation") is None:

@@ -33,7 +33,7 @@ _HUB_OPTIONS = "cache_dir gguf_file local_files_only proxies revision subfolder 
 _PIECES_A_SENTENCE = 256  # a batch of longer sentences than this has fewer of them
 _NO_LOSS_FROM_LOGITS = (
     "The Trainer's label_smoothing_factor and compute_loss_func keep the labels from the model and use its logits, "
-    "so they cannot train a CRF: leave them out."
+    "so they cannot train a CRF. To smooth labels, give from_encoder label_smoothing=0.1."
 )
 
 
@@ -124,6 +124,7 @@ class CRFForTokenClassification(transformers.PreTrainedModel):  # type: ignore[m
         head: str = "crf",
         head_dropout: float = 0.1,
         window: int | None = None,
+        label_smoothing: float = 0.0,
         **options: Any,
     ) -> Self:
         """Put a head on the pretrained model `name`, and return it in eval mode, as `from_pretrained` does.
@@ -148,7 +149,7 @@ class CRFForTokenClassification(transformers.PreTrainedModel):  # type: ignore[m
         else:
             encoder = pretrained.encoder_class(source).from_pretrained(name, **options)
         labels = {"id2label": dict(enumerate(names)), "label2id": {label: row for row, label in enumerate(names)}}
-        model = cls(CRFConfig(encoder.config, head, scheme, head_dropout, window, **labels), encoder)
+        model = cls(CRFConfig(encoder.config, head, scheme, head_dropout, window, label_smoothing, **labels), encoder)
         for part in (model.classifier, model.crf):
             part.to(encoder.device)
         if classifier is not None:
@@ -194,7 +195,10 @@ class CRFForTokenClassification(transformers.PreTrainedModel):  # type: ignore[m
         states = windows.encode(self.encoder, windows.window_size(self.encoder, self.config.window), inputs)
         scores = self.classifier(self.dropout(states.last.to(self.classifier.weight.dtype)))
 
-        loss = None if labels is None else self.crf.loss(scores, labels, word_starts, reduction="token_mean")
+        loss = None
+        if labels is not None:
+            smoothing = self.config.label_smoothing
+            loss = self.crf.loss(scores, labels, word_starts, reduction="token_mean", label_smoothing=smoothing)
         best = self.crf.decode(scores.detach(), word_starts).unsqueeze(-1)
         chosen = (best == torch.arange(self.config.num_labels, device=best.device)) | (best == IGNORE)
         logits = torch.where(chosen, 0.0, -math.inf)

@@ -9,7 +9,6 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import regex
 import torch
 from transformers.pipelines import PIPELINE_REGISTRY
 from transformers.pipelines.token_classification import AggregationStrategy, TokenClassificationPipeline
@@ -18,10 +17,8 @@ from torchlinear.huggingface.config import CRFConfig
 from torchlinear.huggingface.words import encode_words
 from torchlinear.inference.chain import Chain
 from torchlinear.pipeline.entities import Entity, find_entities
+from torchlinear.text.documents.tokenizer import split
 from torchlinear.text.schemes import split_label
-
-# A run of letters and digits, or any one other character. Scripts written without spaces go by character.
-_WORD = regex.compile(r"[\w--\p{Han}\p{Hiragana}\p{Katakana}]+|(?=\S)\X", regex.VERSION1)
 
 
 class CRFPipeline(TokenClassificationPipeline):  # type: ignore[misc]
@@ -39,11 +36,14 @@ class CRFPipeline(TokenClassificationPipeline):  # type: ignore[misc]
         if isinstance(sentence, str) == is_split_into_words:
             raise ValueError("give a string, or a list of words with is_split_into_words=True")
         if isinstance(sentence, str):
-            text, places = sentence, [word.span() for word in _WORD.finditer(sentence)]
+            text, parts = sentence, list(split(sentence))
+            words = [word for part in parts for word in part.words]
+            places = [place for part in parts for place in part.offsets]
         else:
-            starts = itertools.accumulate((len(word) + len(delimiter) for word in sentence), initial=0)
-            text, places = delimiter.join(sentence), [(at, at + len(word)) for at, word in zip(starts, sentence)]
-        inputs = encode_words(self.tokenizer, [[text[start:end] for start, end in places]])
+            text, words = delimiter.join(sentence), sentence
+            starts = itertools.accumulate((len(word) + len(delimiter) for word in words), initial=0)
+            places = [(start, start + len(word)) for start, word in zip(starts, words)]
+        inputs = encode_words(self.tokenizer, [words])
         yield {**inputs, "text": text, "places": places, "is_last": True}
 
     def _forward(self, inputs: dict[str, Any]) -> dict[str, Any]:
