@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchlinear.kernels import sparse, sparse_reference
+from torchlinear.kernels.backends import use_backend
 from torchlinear.kernels.cpu import sparse as compiled
 from torchlinear.models.sparse import SparseFeatures, SparseLinear
 
@@ -69,18 +70,37 @@ def test_threads_give_right_and_repeatable_results(listed, attributes, threads):
         assert compiled.transposed(scores, *pattern).equal(first)
 
 
-def test_a_kept_plan_is_not_used_for_other_pairs():
+@pytest.mark.parametrize(("back_end", "kept"), [(compiled, "plans"), (sparse_reference, "transpose in torch.float64")])
+def test_what_is_kept_is_not_used_for_other_pairs(back_end, kept):
     encoder, features = make(1000, 9, listed=True, valued=True)
     memo = {}
-    check(compiled, encoder, features, memo=memo)
-    plans = memo["plans"]
-    check(compiled, encoder, features, memo=memo)
-    assert memo["plans"] is plans
+    check(back_end, encoder, features, memo=memo)
+    plans = memo[kept]
+    check(back_end, encoder, features, memo=memo)
+    assert memo[kept] is plans
     mirrored = SparseLinear(60, 9, pairs=torch.tensor([59, 8]) - encoder.pairs).double()
     torch.nn.init.normal_(mirrored.weight)
     encoder.load_state_dict(mirrored.state_dict())
-    check(compiled, encoder, features, memo=memo)
-    check(compiled, make(1001, 9, listed=True, valued=True)[0], features, memo=memo)
+    check(back_end, encoder, features, memo=memo)
+    if back_end is compiled:
+        check(back_end, make(1001, 9, listed=True, valued=True)[0], features, memo=memo)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_training_on_the_reference_sorts_and_builds_its_table_once(listed):
+    encoder, features = make(3000, 5, listed=listed, valued=True)
+    chunks, counts = [features[:2000], features[2000:]], []
+    for _ in range(2):
+        torch.nn.init.normal_(encoder.weight)
+        encoder.zero_grad()
+        with use_backend("reference"), torch.profiler.profile() as profile:
+            sum(encoder(chunk).square().sum() for chunk in chunks).backward()
+        counts.append(
+            sum(event.name in ("aten::sort", "aten::searchsorted", "aten::where") for event in profile.events())
+        )
+        dense = (features.to_dense() @ encoder.to_dense()).square().sum()
+        torch.testing.assert_close(encoder.weight.grad, *torch.autograd.grad(dense, encoder.weight))
+    assert counts[0] > 0 and counts[1] == 0
 
 
 @pytest.mark.parametrize("listed", [False, True])

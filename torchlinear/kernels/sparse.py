@@ -35,12 +35,14 @@ def product(
         total: like `weight`. If given, the backward pass may add the weight's gradient to it and return none.
     """
     scores: Tensor
-    if not ops.eager(weight) or not _is_compiled(weight):
+    if not ops.eager(weight):
         scores = (_TransformedProduct.apply if _is_transformed() else _product)(weight, *pattern)
     elif (torch.is_grad_enabled() and weight.requires_grad) or torch.autograd.forward_ad._current_level >= 0:
         scores = _EagerProduct.apply(weight, (pattern, {} if memo is None else memo, total))  # type: ignore[no-untyped-call]
-    else:
+    elif _is_compiled(weight):
         scores = _compiled().product(weight.contiguous(), *pattern, memo=memo)
+    else:
+        scores = sparse_reference.product(weight.detach().contiguous(), *pattern)
     return scores
 
 
@@ -65,12 +67,16 @@ def _is_compiled(operand: Tensor) -> bool:
     return backends.numba_serves(operand) and _compiled().supports(operand)
 
 
+def _back_end(operand: Tensor) -> Any:
+    return _compiled() if _is_compiled(operand) else sparse_reference
+
+
 def _run_product(weight: Tensor, *pattern: Any) -> Any:
-    return (_compiled() if _is_compiled(weight) else sparse_reference).product(weight.contiguous(), *pattern)
+    return _back_end(weight).product(weight.contiguous(), *pattern)
 
 
 def _run_transposed(scores: Tensor, *pattern: Any) -> Any:
-    return (_compiled() if _is_compiled(scores) else sparse_reference).transposed(scores.contiguous(), *pattern)
+    return _back_end(scores).transposed(scores.contiguous(), *pattern)
 
 
 def _empty_scores(weight: Tensor, *arguments: Any) -> Tensor:
@@ -146,16 +152,17 @@ class _TransformedTransposed(torch.autograd.Function):
 
 
 class _EagerProduct(torch.autograd.Function):
-    """Calls the CPU kernels directly: for one sentence the dispatcher and `setup_context` cost more than they do."""
+    """Calls the kernels directly, with their memo. For one sentence the dispatcher would cost more than they do."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, constants: tuple[Pattern, dict[str, Any], Tensor | None]) -> Any:
         ctx.pattern, ctx.memo, ctx.total = constants
-        return _compiled().product(weight.contiguous(), *ctx.pattern, memo=ctx.memo)
+        ctx.back_end = _back_end(weight)
+        return ctx.back_end.product(weight.detach().contiguous(), *ctx.pattern, memo=ctx.memo)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         if torch.is_grad_enabled() or not ops.eager(gradient):
             return transposed(gradient, ctx.pattern), None
-        total = _compiled().transposed(gradient.contiguous(), *ctx.pattern, memo=ctx.memo, total=ctx.total)
+        total = ctx.back_end.transposed(gradient.contiguous(), *ctx.pattern, memo=ctx.memo, total=ctx.total)
         return total if ctx.total is None else None, None

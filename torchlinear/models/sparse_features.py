@@ -21,8 +21,8 @@ class SparseFeatures:
     """N rows (tokens or examples), each a few attributes with values: the input of `SparseLinear`.
 
     The arrays are checked here, once, and must not be changed afterwards. int64 offsets, int32 indices and float32 or
-    float64 values are used as they are, memory-mapped ones too. To speed up repeated products with listed pairs, the
-    rows keep a rearranged copy about twice their size, unless `indices` is a memory-mapped numpy array.
+    float64 values are used as they are, memory-mapped ones too. To speed up training, the rows may keep a rearranged
+    copy about twice their size, unless `indices` is a memory-mapped numpy array.
 
     Args:
         offsets: [N+1], from 0 to E. Row n is the entries `offsets[n]` to `offsets[n+1]`, and may be empty.
