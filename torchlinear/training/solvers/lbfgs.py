@@ -31,6 +31,8 @@ _SUFFICIENT_DECREASE = 1e-4
 _MOST_TRIALS = 30
 # With fewer weights than this, progress often pauses on a plateau, and iterations to make sure are cheap.
 _SMALL = 50_000
+# With more than this, the last iterations are slow and no longer change the dev scores: see `for_default_penalty`.
+_LARGE, _SLACK = 1_000_000, 30
 # The curvature of an input of size 1,000, beside that of a flag in every row. Past it, progress can stop anywhere.
 _STEEPEST = 1e6
 
@@ -45,6 +47,7 @@ class LBFGS(Solver):
     """
 
     distributed = True
+    _slack_if_large = 1
 
     def __init__(self, *, memory: int | None = None, tolerance: float = 1e-4) -> None:
         if not 0 <= tolerance < 1:
@@ -112,8 +115,9 @@ class LBFGS(Solver):
         else:
             curvature.steepest(self._slope, self._direction, scale)
         if self._search(value, scale * torch.finfo(self._weights.dtype).eps):
-            margin = 10 if self.objective.size < _SMALL else 1
-            return "converged" if margin * estimate_gap(self._values) <= self.tolerance * scale else None
+            size = self.objective.size
+            slack = 0.1 if size < _SMALL else self._slack_if_large if size > _LARGE else 1
+            return "converged" if estimate_gap(self._values) <= slack * self.tolerance * scale else None
         self._basis.write(self._weights)
         if curvature.count:
             curvature.forget()
@@ -203,6 +207,16 @@ class LBFGS(Solver):
             self._subgradient.copy_(state["subgradient"])
         self._values, self._nll, self._penalty, self._norm = state["numbers"]
         self._curvature.load_state_dict(state["curvature"])
+
+
+def for_default_penalty() -> LBFGS:
+    """L-BFGS for a user who chose neither solver nor penalty, and so wants accuracy and not one objective's optimum.
+
+    It stops a large model within 0.3% of the optimum. Its options are those of `LBFGS()`, so either resumes the other.
+    """
+    solver = LBFGS()
+    solver._slack_if_large = _SLACK
+    return solver
 
 
 def estimate_gap(values: Sequence[float]) -> float:
