@@ -40,6 +40,11 @@ CORPORA = [
     "+1 qid:1 1:0.5 3:2 # note\n-1 2:1e-3\n",
     "@weight:2\nB\tw=a\tn:0.5\nO\tw=\\:\tw=b\n\nO\tw=c\n",
     "A:x What is it ?\nB:y Who ?\nA:x Which one is that ?\nB:y Who said so , then ?\n",
+    "Sentence #,Word,POS,Tag\nSentence: 1,a,X,B-P\n,b,Y,O\nSentence: 2,c,X,O\n,.,Y,O\n",
+    "a/B-P 1/2/O ./O\nc/O d/B-P\n",
+    "id,tokens,tags\n1,\"['a', 'it\\'s']\",['B-P' 'O']\n2,['c'],[0]\n",
+    "words\ttags\na b c\tO B-P O\nd e\tO O\n",
+    "# global.columns = ID FORM MISC\n1\ta\tname=B-P\n2\tb\t_\n",
     "<head>FAQ\n<head>\n<question>1. Why?\n<answer>  So.\n",
 ]
 TEXT = "😀 José met\r\nAda."
@@ -95,7 +100,8 @@ def corpus(path, generator):
     found = read(
         path,
         format=generator.choice([None] * 20 + list(FORMATS)),
-        label_column=generator.choice([None] * 12 + [0, -1, "label"]),
+        label_column=generator.choice([None] * 12 + [0, -1, "label", "misc.name"]),
+        sentence_column=generator.choice([None] * 20 + [0, -1]),
         feature_columns=generator.choice([None] * 12 + [[], [1]]),
         header=generator.choice([None] * 6 + [True, False]),
         sequences=generator.choice([None, None, True, False]),

@@ -17,7 +17,7 @@ _ESCAPE = re.compile(r"\\([:\\])")
 class CrfsuiteCorpus(Corpus):
     r"""A token a line: the label, then `attribute[:value]` fields, all separated by tabs.
 
-    `\:` and `\\` stand for a colon and a backslash. A line `@weight:x` weights its sequence.
+    `\:` and `\\` stand for a colon and a backslash. `@weight:x` at the start of a line weights its sequence.
     """
 
     sequences = True
@@ -36,7 +36,9 @@ class CrfsuiteCorpus(Corpus):
                     weight = self._field(start + index, label)[1]
                     if weight < 0:
                         raise self.file.error(start + index, f"a weight cannot be negative, got {weight}")
-                    continue
+                    if not fields:
+                        continue
+                    label, *fields = fields  # CRFsuite takes the rest of the line as a token.
                 if (self._labelled and not label.strip()) or (not fields and " " in label.strip()):
                     raise self.file.error(start + index, f"expected a label, a tab and attributes, got {quote(line)}")
                 token: dict[str, float] = {}

@@ -1,5 +1,6 @@
-"""What every reader gives: a corpus of records, and the schema by which it was read."""
+"""What every reader gives: a corpus of examples, and the schema by which it was read."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -9,6 +10,7 @@ from typing import Any, Self
 from torchlinear.text.errors import quote
 from torchlinear.text.examples import Example
 from torchlinear.text.readers.lines import TextFile
+from torchlinear.text.readers.numbers import plain_number
 
 MAX_SEQUENCE_LENGTH = 1_000_000
 MAX_COLUMNS = 100_000
@@ -18,6 +20,7 @@ WORD_NAMES = frozenset({"word", "words", "token", "tokens", "form"})
 LABEL_NAMES = frozenset(
     {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "class", "category", "target", "y", "gold"}
 )
+_FORMULA = re.compile(r"[=+\-@].")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Schema:
         label: the gold column, if there is one.
         names: the name of every column, or the keys of JSON objects; empty if they have none.
         kinds: for a table, whether each input is "numeric", "categorical" or "text".
+        sentence: the column that numbers the sentences, if blank lines do not part them.
+        encoding, decimal, header: these options of `read`, if they were given.
     """
 
     format: str
@@ -39,13 +44,19 @@ class Schema:
     label: int | None = None
     names: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ()
+    sentence: int | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
 
     def __post_init__(self) -> None:
-        columns = (*self.inputs, *(() if self.label is None else (self.label,)))
+        columns = [column for column in (*self.inputs, self.label, self.sentence) if column is not None]
         if not 0 <= self.width <= MAX_COLUMNS or not all(0 <= column < self.width for column in columns):
             raise ValueError(f"the columns {quote(columns)} do not fit a width of {self.width}")
         if len(self.names) not in (0, self.width) or len(self.kinds) not in (0, len(self.inputs)):
             raise ValueError("expected a name for each column and a kind for each input")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"the decimal mark must be '.' or ',', got {quote(self.decimal)}")
 
     @property
     def takes_text(self) -> bool:
@@ -54,7 +65,8 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """The schema as JSON values."""
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
+        values = {key: value for key, value in asdict(self).items() if value is not None or key == "label"}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
     @classmethod
     def from_dict(cls, values: Any) -> Self:
@@ -73,6 +85,7 @@ class Request:
 
     word_column: Column | None = None
     label_column: Column | None = None
+    sentence_column: Column | None = None
     feature_columns: Sequence[Column] | None = None
     text_columns: Sequence[Column] = ()
     categorical_columns: Sequence[Column] = ()
@@ -142,6 +155,16 @@ def cell_text(value: object) -> str:
     return f"{value:.6f}" if isinstance(value, float) else str(value)
 
 
+def guard_formula(cell: str) -> str:
+    """A cell for a CSV file. An apostrophe in front keeps a spreadsheet from running text such as =1+1."""
+    return f"'{cell}" if _FORMULA.match(cell) and plain_number(cell) is None else cell
+
+
+def unguard_formula(cell: str) -> str:
+    """The text that `guard_formula` was given."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
+
+
 def fold_name(name: str) -> str:
     """A column's name without what people vary: case, and spaces against underscores and hyphens."""
     return "_".join(name.casefold().replace("_", " ").replace("-", " ").split())
@@ -167,6 +190,15 @@ def find_column(file: TextFile, column: Column, width: int, names: Sequence[str]
     return column % width
 
 
+def check_length(file: TextFile, line: int, tokens: int) -> None:
+    """Refuse a sequence, starting on this line, that has too many tokens."""
+    if tokens > MAX_SEQUENCE_LENGTH:
+        raise file.error(
+            line,
+            f"a sequence longer than the limit of {MAX_SEQUENCE_LENGTH:,} tokens starts here; cut it into sentences",
+        )
+
+
 def paragraphs(file: TextFile, separator: str = " ") -> Iterator[tuple[int, list[str]]]:
     """Each run of lines that hold more than blanks and separators, with the number of its first line."""
     first, lines = 1, list[str]()
@@ -179,12 +211,7 @@ def paragraphs(file: TextFile, separator: str = " ") -> Iterator[tuple[int, list
         while start <= len(block):
             end = bare.index("", start)
             lines += block[start:end]
-            if len(lines) > MAX_SEQUENCE_LENGTH:
-                raise file.error(
-                    first,
-                    f"a sequence longer than the limit of {MAX_SEQUENCE_LENGTH:,} tokens starts here; "
-                    "put a blank line between sentences",
-                )
+            check_length(file, first, len(lines))
             if end < len(block):
                 if lines:
                     yield first, lines

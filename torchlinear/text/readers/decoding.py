@@ -63,14 +63,18 @@ def unpack(stream: ByteStream, name: str) -> Iterator[bytes]:
         raise InputError(cause, origin=Origin(name)) from None
 
 
-def decode(blocks: Iterator[bytes], name: str, encoding: str | None) -> Iterator[str]:
-    """The text of some blocks of bytes, in the given encoding or else in the one that chardet finds."""
+def decode(blocks: Iterator[bytes], name: str, encoding: str | None, legacy: str | None) -> Iterator[str]:
+    """The text of some blocks of bytes, in the given `encoding` or else in the one that chardet finds.
+
+    `legacy` is what bytes that are not Unicode are taken to be; by default Windows-1252, with a notice.
+    """
     decoder, line = None if encoding is None else _decoder(encoding), 1
     for data in chain(blocks, [b""]):
         if decoder is None and (len(data) == 1 or not _is_ascii(data)):
             data = _to_line_end(data, blocks)
         if decoder is None and not _is_ascii(data):  # ASCII is the same in UTF-8 and Windows-1252, so it tells nothing.
-            decoder = _detect(data, Origin(name, line + _count_lines(re.split(rb"[\x80-\xff]", data, maxsplit=1)[0])))
+            before = re.split(rb"[\x80-\xff]", data, maxsplit=1)[0]
+            decoder = _detect(data, Origin(name, line + _count_lines(before)), legacy)
         try:
             text = data.decode("ascii") if decoder is None else decoder(data)
         except UnicodeDecodeError as error:
@@ -92,7 +96,7 @@ def decode(blocks: Iterator[bytes], name: str, encoding: str | None) -> Iterator
             yield text
 
 
-def _detect(sample: bytes, origin: Origin) -> Callable[[bytes], str]:
+def _detect(sample: bytes, origin: Origin, legacy: str | None) -> Callable[[bytes], str]:
     import chardet
 
     if b"\0" in sample:  # A pipe may cut UTF-16 or UTF-32 before the zero bytes of a line end.
@@ -107,6 +111,8 @@ def _detect(sample: bytes, origin: Origin) -> Callable[[bytes], str]:
         )
     if found["encoding"] not in ("cp1252", "iso8859-1"):
         return _decoder("utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"]))
+    if legacy is not None:
+        return _decoder(legacy)
     if not (sample.isascii() or _SURELY_UTF8.search(sample)):
         notify(
             f"{origin.file} is not UTF-8 (line {origin.line}), so it is read as Windows-1252 or Latin-1; "

@@ -1,5 +1,6 @@
 """What the columns of a table, or the keys of JSON objects, hold; and which of them are the label and the inputs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +15,9 @@ TEXT_NAMES = frozenset({"text", "sentence", "question", "review", "message", "bo
 
 _IDENTIFIER_NAMES = frozenset({"id", "idx", "index", "unnamed:_0"})
 _DISTINCT_KEPT = 2000
+# Thai, Lao, Myanmar, Khmer, Japanese and Chinese put no spaces between words, so a few characters count as a word.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_WORD_LENGTH = 4
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Profile:
             self.counts_rows = False
             return
         self.filled += 1
-        self.words += len(cell.split())
+        self.words += len(cell.split()) + (0 if cell.isascii() else len(_UNSPACED.findall(cell)) // _WORD_LENGTH)
         is_number = self.distinct.get(cell)
         if is_number is None:
             values = readings(cell)

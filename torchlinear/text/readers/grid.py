@@ -5,10 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
+from torchlinear.text.readers.corpus import WORD_NAMES, fold_name, guard_formula
 from torchlinear.text.readers.lines import HEAD_LINES, TextFile
 
-SPAN_LABEL = re.compile(r"O$|[BIESLUM][-_]\S")
+SPAN_LABEL = re.compile(r"[Oo]$|(?i:[BIESLUMW])[-_]\S|\S+[-_][BIESLU]$")
+CONLLU_WIDTH = 10
 DOCUMENT_START = "-DOCSTART-"
 METADATA = re.compile(r"#+ *(?:[\w.:-]+(?: id)? =(?: |$)|new(?:doc|par)\b|sent_id\b)")
 _WIDE_GAP = re.compile(r"[ \t]{2,}|\t")
@@ -32,6 +35,23 @@ def sample_lines(file: TextFile) -> list[tuple[int, str]]:
     return [(number, line) for number, line, _ in sure[:HEAD_LINES]]
 
 
+def are_spans(cells: Iterable[str]) -> bool:
+    """Whether all cells are labels such as B-PER and O, and not all of them O."""
+    different = set(cells)
+    return all(map(SPAN_LABEL.match, different)) and bool(different - {"O", "o"})
+
+
+def names_sentences(cells: Sequence[str]) -> bool:
+    """Whether a column could say which sentence each row is in: its values come in runs, and none comes back."""
+    runs = [cell for cell, _ in groupby(filter(None, cells))]
+    return 1 < len(runs) == len(set(runs)) <= len(cells) / 2
+
+
+def count_runs(file: TextFile) -> int:
+    """Into how many runs the blank lines, or empty rows, cut the first lines."""
+    return sum(filled for filled, _ in groupby(bool(line.strip().strip(",;")) for line in file.head()))
+
+
 @dataclass(frozen=True)
 class Grid:
     """How lines divide into `width` cells.
@@ -51,7 +71,7 @@ class Grid:
         if not lines:
             return cls(" ", 0)
         blank_width, blank_count = _commonest(len(split_blanks(line)) for line in lines)
-        if blank_width == 1:
+        if blank_width == 1 or WORD_NAMES & set(map(fold_name, re.split('"?[,;]"?', lines[0].strip('"')))):
             for separator in ";,":
                 rows = [cells for line in lines if any(cells := _split_quoted(line, separator))]
                 width, count = _commonest(map(len, rows))
@@ -64,7 +84,7 @@ class Grid:
         if tab_count < len(lines) and len({line.count("\t") for line in lines}) == 1 and "\t" in lines[0]:
             return cls("\t", max(line.rstrip(" \t").count("\t") for line in lines) + 1, quoted)  # With empty cells.
         # "word POS<TAB>label" on every line is three columns; a space in only some lines is part of a word.
-        spaces_divide = blank_count == len(lines) > 1 and blank_width > tab_width
+        spaces_divide = blank_count == len(lines) > 1 and blank_width > tab_width and tab_width < CONLLU_WIDTH
         if tab_width > 1 and tab_count >= blank_count and not spaces_divide:
             return cls("\t", tab_width, quoted)
         return cls(" ", blank_width)
@@ -87,12 +107,17 @@ class Grid:
     def extend(self, line: str, cells: Sequence[str]) -> str:
         """A line with more cells at its end."""
         separator = self.separator
-        if self.quoted:
-            cells = ['"' + cell.replace('"', '""') + '"' if {separator, '"'} & set(cell) else cell for cell in cells]
-        elif separator == " " and (self.width == 1 or "\t" in line or " " in "".join(cells)):
+        if separator == " " and (self.width == 1 or "\t" in line or " " in "".join(cells)):
             separator = "\t"
         kept = line if line.count(separator) == self.width - 1 and separator != " " else line.rstrip(" \t")
-        return separator.join([kept, *cells])
+        return separator.join([kept, *map(self._quote, map(guard_formula, cells) if self.quoted else cells)])
+
+    def join(self, cells: Sequence[str]) -> str:
+        """A line that has these cells."""
+        return self.separator.join(map(self._quote, cells))
+
+    def _quote(self, cell: str) -> str:
+        return '"' + cell.replace('"', '""') + '"' if self.quoted and {self.separator, '"'} & set(cell) else cell
 
 
 def _commonest(widths: Iterable[int]) -> tuple[int, int]:

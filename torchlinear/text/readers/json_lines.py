@@ -21,26 +21,28 @@ from torchlinear.text.readers.fields import Profile, choose_fields, input_keys
 from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.numbers import MISSING, parse_number
 
-_TOKEN_KEYS = ("tokens", "words", "sentence", "text")
-_TAG_KEYS = ("tags", "labels", "ner_tags", "ner", "label", "tag")
+TOKEN_KEYS = ("tokens", "words", "sentence", "text")
+TAG_KEYS = ("tags", "labels", "ner_tags", "ner", "label", "tag")
 
 
 class JsonCorpus(Corpus):
     """Sentences, if the objects have a list under "tokens" or "words" and no single label; otherwise examples."""
 
+    _format = "jsonl"
+
     def __init__(self, file: TextFile, request: Request) -> None:
         self.file = file
         self._labelled = request.labelled
-        first = next((item for _, _, item in self._objects(file.head())), {})
+        first = next((item for _, _, item in self._objects(file.head()) if item), {})
         lists = [key for key, value in first.items() if isinstance(value, list)]
         self.sequences = bool(request.sequences)
         if request.sequences is None:
-            has_tokens = request.word_column is not None or any(fold_name(key) in _TOKEN_KEYS for key in lists)
+            has_tokens = request.word_column is not None or any(fold_name(key) in TOKEN_KEYS for key in lists)
             self.sequences = has_tokens and (len(lists) > 1 or not request.labelled)
         like = request.like
         if not first:
-            self.schema = Schema("jsonl")
-        elif like is not None and like.names and (like.format == "jsonl" or like.kinds):
+            self.schema = Schema(self._format)
+        elif like is not None and like.names and (like.format in ("jsonl", "lists") or like.kinds):
             self.schema = self._like(like, request)
         elif self.sequences:
             self.schema = self._choose_lists(list(first), lists, request)
@@ -52,7 +54,10 @@ class JsonCorpus(Corpus):
         inputs, keys = [names[column] for column in self.schema.inputs], input_keys(self.schema)
         label_key = names[self.schema.label] if self._labelled and self.schema.label is not None else None
         fields = dict(zip(inputs, zip(keys, self.schema.kinds)))
-        for number, line, item in self._objects(self.file):
+        for number, lines, item in self._objects(self.file):
+            if not item:
+                yield Example(None, None, number, lines, file=self.file.name)
+                continue
             count, item = len(item), {fold_name(key): value for key, value in item.items()}
             try:
                 if len(item) < count:
@@ -63,13 +68,14 @@ class JsonCorpus(Corpus):
                 label = None if label_key is None else _labels(item, label_key, len(value) if self.sequences else None)
             except ValueError as error:
                 raise self.file.error(number, str(error)) from None
-            yield Example(value, label, number, (line,), (0,), file=self.file.name)
+            yield Example(value, label, number, lines, (0,), file=self.file.name)
 
     def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         added = {name: list(column) if self.sequences else column[0] for name, column in zip(names, columns)}
         return json.dumps(json.loads(record.lines[0]) | added, ensure_ascii=False) + "\n"
 
-    def _objects(self, lines: Iterable[str]) -> Iterator[tuple[int, str, dict[str, Any]]]:
+    def _objects(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str], dict[str, Any]]]:
+        """Each object, after the number of its first line and its lines. It is empty for lines without data."""
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
@@ -84,7 +90,7 @@ class JsonCorpus(Corpus):
                 raise self.file.error(number, f"expected one whole JSON object on each line ({cause})") from None
             if not isinstance(item, dict) or not item:
                 raise self.file.error(number, f"expected one JSON object with data on each line, got {quote(line)}")
-            yield number, line, item
+            yield number, [line], item
 
     def _like(self, like: Schema, request: Request) -> Schema:
         names = list(like.names)
@@ -92,7 +98,7 @@ class JsonCorpus(Corpus):
             names[like.label] = str(request.label_column)
         if request.word_column is not None and like.inputs:
             names[like.inputs[0]] = str(request.word_column)
-        return replace(like, format="jsonl", names=tuple(names))
+        return replace(like, format=self._format, names=tuple(names))
 
     def _choose_lists(self, names: list[str], lists: list[str], request: Request) -> Schema:
         def pick(asked: int | str | None, usual: Sequence[str], others: list[str], option: str) -> int:
@@ -105,13 +111,13 @@ class JsonCorpus(Corpus):
                 )
             return names.index(found[0])
 
-        word = pick(request.word_column, _TOKEN_KEYS, lists, "--word-column")
+        word = pick(request.word_column, TOKEN_KEYS, lists, "--word-column")
         features = [find_column(self.file, column, len(names), names) for column in request.feature_columns or ()]
         others = [key for key in lists if names.index(key) not in (word, *features)]
-        label = pick(request.label_column, _TAG_KEYS, others, "--label-column") if request.labelled else None
+        label = pick(request.label_column, TAG_KEYS, others, "--label-column") if request.labelled else None
         if label in (word, *features):
             raise self.file.error(0, f"{quote(names[label])} cannot be both the label and an input")
-        return Schema("jsonl", len(names), (word, *features), label, tuple(names))
+        return Schema(self._format, len(names), (word, *features), label, tuple(names))
 
     def _choose_fields(self, request: Request) -> Schema:
         profiles: dict[str, Profile] = {}

@@ -24,21 +24,22 @@ class TextFile:
     Args:
         source: a path, or a binary stream. Gzip is recognised by its content.
         encoding: a codec's name. By default UTF-8, UTF-16, UTF-32 or, with a notice, Windows-1252.
+        legacy: the encoding to take in the place of Windows-1252, for a file that is not Unicode.
     """
 
-    def __init__(self, source: Source, *, encoding: str | None = None) -> None:
-        if encoding is not None:
+    def __init__(self, source: Source, *, encoding: str | None = None, legacy: str | None = None) -> None:
+        if (name := legacy if encoding is None else encoding) is not None:
             try:
-                "a".encode(encoding).decode(encoding)
+                "a".encode(name).decode(name)
             except (LookupError, UnicodeError):
-                raise ValueError(f"unknown encoding {encoding!r}; expected a name such as utf-8 or cp1252") from None
+                raise ValueError(f"unknown encoding {name!r}; expected a name such as utf-8 or cp1252") from None
         if isinstance(source, str | os.PathLike):
             self.name, self.repeatable = os.fspath(source), os.path.isfile(source) or not os.path.exists(source)
         elif hasattr(source, "read1"):
             self.name, self.repeatable = str(getattr(source, "name", "input")), False
         else:
             raise TypeError(f"expected a path or a file opened in binary mode, got {type(source).__name__}")
-        self.source, self.encoding = source, encoding
+        self.source, self.encoding, self._legacy = source, encoding, legacy
         self._head: list[str] | None = None
         self._rest: Iterator[list[str]] | None = None
 
@@ -74,7 +75,7 @@ class TextFile:
 
     def pieces(self) -> Iterator[str]:
         """The text in blocks as it was saved: without a byte-order mark, but with its own line ends and accents."""
-        for number, text in enumerate(decode(self._bytes(), self.name, self.encoding)):
+        for number, text in enumerate(decode(self._bytes(), self.name, self.encoding, self._legacy)):
             yield text if number else text.removeprefix("\ufeff")
 
     def error(self, line: int, message: str) -> InputError:

@@ -1,39 +1,18 @@
 """Which columns of a file of tokens are the word, the further inputs and the label."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
 from itertools import pairwise
 
 from torchlinear.text.errors import notify, quote
-from torchlinear.text.readers.corpus import LABEL_NAMES, WORD_NAMES, Column, Request, Schema, find_column, fold_name
-from torchlinear.text.readers.grid import SPAN_LABEL
-from torchlinear.text.readers.lines import TextFile
+from torchlinear.text.readers.corpus import LABEL_NAMES, WORD_NAMES, Request, Schema, fold_name
+from torchlinear.text.readers.grid import SPAN_LABEL, are_spans, count_runs, names_sentences
+from torchlinear.text.readers.sample import Sample
 
+SENTENCE_NAME = re.compile(r"sentence|sent(?:ence)?_?(?:#|id|idx|index|no|nr|num|number)")
 _FORM, _UPOS = 1, 3
+_LONG_SENTENCE = 200
 _REMEDY = "give --word-column and --label-column, counting from 0"
-
-
-@dataclass(frozen=True)
-class Sample:
-    """What the beginning of a file shows: `rows` of `width` cells from `line` on, and the columns' names if any."""
-
-    file: TextFile
-    line: int
-    width: int
-    names: tuple[str, ...]
-    rows: list[list[str]]
-    conllu: bool
-
-    def find(self, column: Column) -> int:
-        """The index of a column."""
-        return find_column(self.file, column, self.width, self.names)
-
-    def named(self, names: frozenset[str]) -> int | None:
-        """The first column that has one of these names."""
-        return next((index for index, name in enumerate(self.names) if fold_name(name) in names), None)
-
-    def values(self, column: int) -> set[str]:
-        """The different cells of a column."""
-        return {row[column] for row in self.rows}
 
 
 def choose_columns(sample: Sample, request: Request) -> Schema:
@@ -41,6 +20,7 @@ def choose_columns(sample: Sample, request: Request) -> Schema:
     word = None if request.word_column is None else sample.find(request.word_column)
     label = None if request.label_column is None else sample.find(request.label_column)
     features = None if request.feature_columns is None else tuple(map(sample.find, request.feature_columns))
+    sentence = _sentence_column(sample, request)
     like = request.like if request.like is not None and request.like.inputs else None
     if like is not None and word is None:
         (word, *usual), usual_label = _as_trained(sample, like, request)
@@ -50,14 +30,22 @@ def choose_columns(sample: Sample, request: Request) -> Schema:
     elif sample.conllu:
         word, label, features = _FORM if word is None else word, _UPOS if label is None else label, features or ()
     else:
-        word = _word_column(sample) if word is None else word
+        word = _word_column(sample, sentence) if word is None else word
         if label is None and request.labelled:
-            label = _label_column(sample, word)
+            label = _label_column(sample, word, sentence)
         if features is None:
-            end = sample.width if label is None else label
-            features = tuple(range(min(word, end) + 1, max(word, end)))[
-                : None if like is None else len(like.inputs) - 1
-            ]
+            end = min(sample.grid.width, sample.width if label is None else label)
+            between = [column for column in range(min(word, end) + 1, max(word, end)) if column != sentence]
+            if label is not None and label >= sample.grid.width:
+                between = []  # The label is a key of one of them.
+            features = tuple(between if like is None else between[: len(like.inputs) - 1])
+            _notice_second_labels(sample, features, request)
+    if sentence in (word, label) and sentence is not None:
+        if request.sentence_column is not None:
+            raise sample.file.error(sample.line, f"column {sentence} cannot also number the sentences; {_REMEDY}")
+        sentence = None
+    if sentence is None and count_runs(sample.file) == 1 and not sample.has_ids:
+        sentence = _unnamed_sentence_column(sample, [n for n in range(word) if n not in (label, *features)], request)
     if request.labelled and label in (word, *features):
         if sample.width == 1:
             raise sample.file.error(sample.line, "expected a word and a label, separated by tabs or spaces; found one")
@@ -68,14 +56,43 @@ def choose_columns(sample: Sample, request: Request) -> Schema:
             f"the model takes {len(like.inputs) - 1} feature columns besides the word, got {len(features)}; "
             "give --feature-columns",
         )
-    return Schema("conllu" if sample.conllu else "conll", sample.width, (word, *features), label, sample.names)
+    format = "conllu" if sample.conllu else "conll"
+    return Schema(format, sample.width, (word, *features), label, sample.names, sentence=sentence)
 
 
-def _word_column(sample: Sample) -> int:
-    """The column named so, else column 0 unless that plainly holds something else."""
+def _sentence_column(sample: Sample, request: Request) -> int | None:
+    """The column that is asked for, or named like `sentence_id`, or that numbered the training file's sentences."""
+    if request.sentence_column is not None:
+        return sample.find(request.sentence_column)
+    names, like = list(filter(SENTENCE_NAME.fullmatch, map(fold_name, sample.names))), request.like
+    if like is None or like.sentence is None:
+        return sample.named(names)
+    if sample.names and like.names:
+        return sample.named([*names, fold_name(like.names[like.sentence])])
+    return like.sentence if like.sentence < sample.grid.width and sample.width >= like.width - 1 else None
+
+
+def _unnamed_sentence_column(sample: Sample, unused: Sequence[int], request: Request) -> int | None:
+    """For a file without blank lines, the last of the `unused` columns whose values come in runs."""
+    found = [column for column in unused if names_sentences(sample.cells(column))]
+    if found:
+        notify(f"{sample.file.name}: column {found[-1]} is taken to number the sentences; see --sentence-column")
+        return found[-1]
+    if request.labelled and len(sample.rows) >= _LONG_SENTENCE:
+        notify(
+            f"{sample.file.name}: no blank line ends a sentence in the first {len(sample.rows):,} lines; give "
+            "--sentence-column if a column numbers the sentences, or --format csv if each row is an example"
+        )
+    return None
+
+
+def _word_column(sample: Sample, sentence: int | None) -> int:
+    """The column named so, else the first unless that plainly holds something else."""
     if (named := sample.named(WORD_NAMES)) is not None:
         return named
-    cells = [row[0] for row in sample.rows]
+    if sentence == 0 < sample.width - 1:
+        return 1
+    cells = sample.cells(0)
     if sample.width > 2 and len(cells) > 2 and all(cell.isdecimal() and len(cell) < 9 for cell in cells):
         numbers = list(map(int, cells))
         if max(numbers) > 1 and all(after in (0, 1, before, before + 1) for before, after in pairwise(numbers)):
@@ -89,13 +106,20 @@ def _word_column(sample: Sample) -> int:
     return 0
 
 
-def _label_column(sample: Sample, word: int) -> int:
+def _label_column(sample: Sample, word: int, sentence: int | None) -> int:
     """The column named so, else the last unless that is as varied as the words."""
     if (named := sample.named(LABEL_NAMES)) is not None:
         return named
-    label = sample.width - 1
-    different = len(sample.values(label))
-    if label != word and different > max(100, 0.8 * len(sample.values(word))):
+    label = sample.grid.width - 1
+    label -= label == sentence and label > 0
+    spans = [column for column in range(word + 1, label) if are_spans(sample.cells(column))]
+    if spans and (set(sample.cells(label)) <= {"_", "-"} or sample.named(["misc"]) == label):
+        notify(
+            f"{sample.file.name}: the last column holds no labels, so column {spans[0]} is taken; see --label-column"
+        )
+        return spans[0]
+    different = len(set(sample.cells(label)))
+    if label != word and different > max(100, 0.8 * len(set(sample.cells(word)))):
         raise sample.file.error(
             sample.line,
             f"column {label} has {different} different values in {len(sample.rows)} lines, so it seems to hold words, "
@@ -105,7 +129,7 @@ def _label_column(sample: Sample, word: int) -> int:
 
 
 def _spans(sample: Sample, column: int) -> bool:
-    return all(map(SPAN_LABEL.match, sample.values(column)))
+    return all(map(SPAN_LABEL.match, sample.cells(column)))
 
 
 def _as_trained(sample: Sample, like: Schema, request: Request) -> tuple[tuple[int, ...], int | None]:
@@ -126,7 +150,7 @@ def _as_trained(sample: Sample, like: Schema, request: Request) -> tuple[tuple[i
             return like.inputs, like.label
         if width == like.width - 1 and like.label is not None and not request.labelled:
             return tuple(column - (column > like.label) for column in like.inputs), None
-    if width == count + 1 and (request.labelled or sample.values(count) & request.known_labels):
+    if width == count + 1 and (request.labelled or set(sample.cells(count)) & request.known_labels):
         return tuple(range(count)), count
     if width == count and not request.labelled:
         return tuple(range(count)), None
@@ -144,10 +168,20 @@ def _notice_doubts(sample: Sample, features: tuple[int, ...], label: int | None,
     known, name = request.known_labels, sample.file.name
     if request.labelled or sample.conllu or not known or not sample.rows:
         return
-    if label is not None and not sample.values(label) & (known | {"_"}):
+    if label is not None and not set(sample.cells(label)) & (known | {"_"}):
         notify(
             f"{name}: column {label} is taken as the gold label and not read, though it holds none of the model's "
             "labels; for a sentence a line, give --format text"
         )
-    if label is None and features and sample.values(features[-1]) <= known:
+    if label is None and features and set(sample.cells(features[-1])) <= known:
         notify(f"{name}: column {features[-1]} is read as a feature, though it holds labels; is a column missing?")
+
+
+def _notice_second_labels(sample: Sample, features: Sequence[int], request: Request) -> None:
+    """A second layer of gold labels makes a model look better than it will be on new text."""
+    spans = [column for column in features if request.labelled and are_spans(sample.cells(column))]
+    if spans:
+        notify(
+            f"{sample.file.name}: column {spans[0]} holds span labels but is read as a feature, so files to tag must "
+            "have it too; --feature-columns leaves it out, and --label-column makes it the label"
+        )

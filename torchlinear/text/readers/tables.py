@@ -1,12 +1,7 @@
 """CSV and TSV, an example a row, as programs and spreadsheets save them."""
 
-import csv
-import io
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -20,7 +15,9 @@ from torchlinear.text.readers.corpus import (
     cell_text,
     find_column,
     fold_name,
+    unguard_formula,
 )
+from torchlinear.text.readers.dialect import TITLE_ROWS, Dialect, Row, guess_dialect
 from torchlinear.text.readers.fields import (
     LIKELY_LABEL_NAMES,
     SURE_LABEL_NAMES,
@@ -29,84 +26,8 @@ from torchlinear.text.readers.fields import (
     choose_fields,
     input_keys,
 )
-from torchlinear.text.readers.grid import split_blanks
-from torchlinear.text.readers.lines import MAX_LINE_LENGTH, TextFile
+from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.numbers import MISSING, parse_number, readings
-
-_SAMPLE_LINES = 500
-_TITLE_ROWS = 20
-_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
-_SINGLE_QUOTED = re.compile(r"'[^']*'[,;\t]")
-
-Row = tuple[int, list[str], list[str]]  # The number of its first line, its lines, its cells.
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """How a table is punctuated. With `literal`, a quote never hides a line end: programs write TSV that way."""
-
-    delimiter: str
-    quote: str = '"'
-    literal: bool = False
-
-    def rows(self, file: TextFile, lines: Iterable[str]) -> Iterator[Row]:
-        """Divide lines into rows of stripped cells."""
-        if self.literal:
-            for number, line in enumerate(lines, 1):
-                cells = split_blanks(line) if self.delimiter == " " else line.split(self.delimiter)
-                yield number, [line], [_unquote(cell.strip()) for cell in cells]
-            return
-        number, taken = 1, list[str]()
-
-        def feed() -> Iterator[str]:
-            for line in lines:
-                taken.append(line)
-                yield line.rstrip(" ") + "\n"
-
-        # The csv module's own limit on a cell, which only this call can change, is below that of a long document.
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
-        reader = csv.reader(feed(), delimiter=self.delimiter, quotechar=self.quote, skipinitialspace=True, strict=True)
-        try:
-            for cells in reader:
-                yield number, taken, [cell.strip() for cell in cells]
-                number, taken = number + len(taken), []
-        except csv.Error as error:
-            raise file.error(
-                number, f"the quotes do not pair up ({error}); quote the whole cell, and double the quotes inside it"
-            ) from None
-
-    def sample(self, file: TextFile) -> list[Row]:
-        """The first rows that are not empty, up to any fault."""
-        rows: list[Row] = []
-        # The sample may end inside a quoted cell; a real fault is reported when the row is read.
-        with suppress(ValueError):
-            rows.extend(row for row in self.rows(file, file.head()[:_SAMPLE_LINES]) if any(row[2]))
-        return rows
-
-
-def guess_dialect(file: TextFile) -> tuple[Dialect, float]:
-    """The dialect under which most rows have the same number of cells, above one; and the share that do."""
-    head = file.head()[:_SAMPLE_LINES]
-    if head and (hint := re.fullmatch(r'"?sep=([^"\s]|\t)"?', head[0])):
-        return Dialect(hint[1]), 1.0
-    filled = sum(1 for line in head if line.strip())
-    quote_mark = "'" if sum(1 for line in head if _SINGLE_QUOTED.match(line)) > filled / 2 else '"'
-    best, best_share = Dialect(","), 0.0
-    # On a tie the earlier wins: commas occur inside the cells of the others, as decimal marks or in text.
-    for dialect in (Dialect("\t", literal=True), *(Dialect(mark, quote_mark) for mark in "\t;|,")):
-        rows = dialect.sample(file)
-        widths = Counter(len(cells) for _, _, cells in rows if len(cells) > 1)
-        if widths:
-            width = widths.most_common(1)[0][0]
-            # Rows above the first of that width are a title, and count for little.
-            first = next(index for index, row in enumerate(rows) if len(row[2]) == width)
-            body = rows[first:] if first <= min(_TITLE_ROWS, widths[width]) else rows
-            share = widths[width] / len(body) - 0.001 * first - 0.5 * (len(rows) < filled / 20)
-            if dialect.delimiter == "\t" and all(row[2][0].endswith((",", ";")) for row in rows):
-                share -= 0.5  # The tabs only align the cells.
-            if share > best_share:
-                best, best_share = dialect, share
-    return best, best_share
 
 
 class TableCorpus(Corpus):
@@ -142,11 +63,11 @@ class TableCorpus(Corpus):
             self.schema, self._meaning = self._like(request.like, names, request), request.like
         else:
             self.schema = self._meaning = choose_fields(file, "csv", names, profiles, request)
+        # A column's decimal mark is the one that its own numbers show, else the table's, else the training file's.
         shown = set().union(*(profiles[column].marks for column in self.schema.inputs))
-        self._marks = [
-            request.decimal or (next(iter(marks)) if len(marks := profiles[column].marks or shown) == 1 else None)
-            for column in self.schema.inputs
-        ]
+        shown = shown or ({request.like.decimal} if request.like and request.like.decimal else set())
+        choices = [profiles[column].marks or shown for column in self.schema.inputs]
+        self._marks = [request.decimal or (min(marks) if len(marks) == 1 else None) for marks in choices]
 
     def records(self) -> Iterator[Example]:
         fields = list(zip(self.schema.inputs, input_keys(self._meaning), self.schema.kinds, self._marks))
@@ -174,26 +95,15 @@ class TableCorpus(Corpus):
                     except ValueError as error:
                         raise self.file.error(number, f"{quote(cell)} in column {quote(key)}: {error}") from None
             value = example[fields[0][1]] if self.schema.takes_text else example
-            yield Example(
-                value,
-                None if label is None else " ".join(cells[label].split()),
-                number,
-                lines,
-                (0,),
-                file=self.file.name,
-            )
+            answer = None if label is None else unguard_formula(" ".join(cells[label].split()))
+            yield Example(value, answer, number, lines, (0,), file=self.file.name)
 
     def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
-        text = "\n".join(record.lines)
         if record.input is not None:
-            cells = [cell_text(column[0]) for column in columns]
-        elif self._header and record.line == self._start:
-            cells = list(names)
-        else:
-            return text + "\n"
-        added = io.StringIO()
-        csv.writer(added, delimiter=self._dialect.delimiter, lineterminator="\n").writerow(cells)
-        return text + self._dialect.delimiter + added.getvalue()
+            return self._dialect.extend(record.lines, [cell_text(column[0]) for column in columns])
+        if self._header and record.line == self._start:
+            return self._dialect.extend(record.lines, names)
+        return "\n".join(record.lines) + "\n"
 
     def _is_example(self, number: int, cells: list[str]) -> bool:
         """False for the title, empty rows, and the header, which joined files repeat."""
@@ -221,7 +131,7 @@ class TableCorpus(Corpus):
         known |= {fold_name(name) for name in request.like.names if name} if request.like else set()
         known |= SURE_LABEL_NAMES | TEXT_NAMES | (LIKELY_LABEL_NAMES - {"y"})
         first, has_header = None, False
-        for index, (_, _, cells) in enumerate(rows[:_TITLE_ROWS] if request.header is not False else []):
+        for index, (_, _, cells) in enumerate(rows[:TITLE_ROWS] if request.header is not False else []):
             filled = sum(map(bool, cells))
             if filled > min(1, self._width - 1) and filled >= self._width / 2 and len(cells) <= self._width + 1:
                 later = {cell for row in rows[index + 1 :] if row[2] != cells for cell in row[2]}
@@ -237,8 +147,9 @@ class TableCorpus(Corpus):
         number, _, cells = rows[first]
         if not has_header:
             has_header = self._looks_like_header(cells, rows[first + 1 :]) if request.header is None else request.header
-            if request.header is None and request.like is not None and request.like.kinds and len(rows) < 20:
-                has_header = False  # A header would have shown the model's names.
+            if request.header is None and request.like is not None and request.like.kinds:
+                # A header would have shown the model's names.
+                has_header &= len(rows) >= 20 and request.like.header is not False
             if has_header and request.header is None:
                 notify(f"{self.file.name}, line {number}: taken as the header; --no-header reads it as an example")
         if not has_header:  # With no header below it, only a lone cell can pass for a title.
@@ -301,8 +212,3 @@ class TableCorpus(Corpus):
 
 def _beyond(rows: list[Row], width: int) -> Iterator[list[str]]:
     return (cells[width:] for _, _, cells in rows)
-
-
-def _unquote(cell: str) -> str:
-    match = _QUOTED.fullmatch(cell)
-    return match[1].replace('""', '"').strip() if match else cell

@@ -1,0 +1,143 @@
+"""Tables with a sentence a row, whose cells hold lists: `['Ana', 'left']`, `["Ana", "left"]` or `Ana left`."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torchlinear.text.errors import quote
+from torchlinear.text.examples import Example
+from torchlinear.text.readers.corpus import MAX_COLUMNS, Request, cell_text, fold_name
+from torchlinear.text.readers.dialect import Row, guess_dialect
+from torchlinear.text.readers.grid import are_spans, split_blanks
+from torchlinear.text.readers.json_lines import TAG_KEYS, TOKEN_KEYS, JsonCorpus
+from torchlinear.text.readers.lines import TextFile
+
+# NumPy, and so the `datasets` library, writes no commas between the items. Python's parser would join them.
+_ITEM = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d++"""
+_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})\s*+,?\s*+)*+\]")
+
+
+class ListsCorpus(JsonCorpus):
+    """Sentences from a table. Each row is read as a JSON object with the columns' names as its keys would be."""
+
+    _format = "lists"
+
+    def __init__(self, file: TextFile, request: Request) -> None:
+        self._dialect = guess_dialect(file)[0]
+        rows = self._dialect.sample(file)
+        self._header, body = _split_header(rows, request)
+        self._names = self._header or [str(column) for column in range(len(rows[0][2]) if rows else 0)]
+        if len(self._names) > MAX_COLUMNS:
+            raise file.error(rows[0][0], f"{len(self._names):,} columns are beyond the limit of {MAX_COLUMNS:,}")
+        columns = list(zip(*body))
+        self._bracketed = {index for index, cells in enumerate(columns) if _are_bracketed(cells)}
+        spaced = {index for index, cells in enumerate(columns) if any(" " in cell for cell in cells)}
+        self._lists = self._bracketed if len(self._bracketed) > request.labelled else self._bracketed | spaced
+        super().__init__(file, replace(request, sequences=True))
+
+    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
+        if record.input is None:
+            is_header = any(
+                cells == self._header for _, _, cells in self._dialect.rows(self.file, record.lines) if cells
+            )
+            return self._dialect.extend(record.lines, names) if is_header else "\n".join(record.lines) + "\n"
+        if self._bracketed:
+            return self._dialect.extend(
+                record.lines, [json.dumps(list(cells), ensure_ascii=False) for cells in columns]
+            )
+        return self._dialect.extend(record.lines, [" ".join(map(cell_text, cells)) for cells in columns])
+
+    def _objects(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str], dict[str, Any]]]:
+        for number, row_lines, cells in self._dialect.rows(self.file, lines):
+            if not any(cells) or cells == self._header or row_lines[0].startswith("sep="):
+                yield number, row_lines, {}
+                continue
+            if len(cells) != len(self._names):
+                raise self.file.error(
+                    number, f"expected {len(self._names)} cells like the first row, found {len(cells)}"
+                )
+            values = [self._value(number, column, cell) for column, cell in enumerate(cells)]
+            yield number, row_lines, dict(zip(self._names, values))
+
+    def _value(self, number: int, column: int, cell: str) -> str | list[str]:
+        if column not in self._bracketed:
+            return split_blanks(cell) if column in self._lists else cell
+        try:
+            return _parse_list(cell)
+        except (ValueError, SyntaxError):
+            raise self.file.error(number, f"expected a whole list such as ['a', 'b'], got {quote(cell)}") from None
+
+
+def has_lists(file: TextFile, request: Request) -> bool:
+    """Whether a table has a list of labels in each row, and a list of as many words; or, to be tagged, the words."""
+    dialect, share = guess_dialect(file)
+    header, body = _split_header(dialect.sample(file), request)
+    names, columns = [fold_name(name) for name in header], list(zip(*body))
+    if request.sequences and not request.labelled:
+        like = request.like
+        if (
+            like is not None
+            and like.format == "lists"
+            and like.inputs
+            and fold_name(like.names[like.inputs[0]]) in names
+        ):
+            return True
+        if any(name in TOKEN_KEYS and _are_bracketed(cells) for name, cells in zip(names, columns)):
+            return True
+    if share < 0.8 or len(columns) < 2:
+        return False
+    asked = TAG_KEYS if request.label_column is None else [fold_name(str(request.label_column))]
+    label = next((index for index, name in enumerate(names) if name in asked), len(columns) - 1)
+    lists = [
+        [re.findall(_ITEM, cell) if _LIST.fullmatch(cell) else cell.split() for cell in cells] for cells in columns
+    ]
+    labels = lists.pop(label)
+    tags = {tag for row in labels for tag in row}
+    longest = max(map(len, labels))
+    beside = [words for words in lists if sum(len(a) == len(b) for a, b in zip(words, labels)) >= 0.8 * len(labels)]
+    if _are_bracketed(columns[label]) or are_spans(tags):
+        return longest > 1 and bool(beside)
+    # A class such as "very good" is no list of labels, even beside a cell of as many words.
+    return longest > 3 and any(len({word for row in words for word in row}) > 1.5 * len(tags) for words in beside)
+
+
+def _split_header(rows: Sequence[Row], request: Request) -> tuple[list[str], list[list[str]]]:
+    """The header, which is empty if there is none, and the rows below that are as wide as the first."""
+    table = [cells for _, lines, cells in rows if not lines[0].startswith("sep=")]
+    table = [cells for cells in table if len(cells) == len(table[0])]
+    if not table:
+        return [], []
+    has_header = request.header
+    if has_header is None:
+        known = {*TOKEN_KEYS, *TAG_KEYS, *map(fold_name, request.like.names if request.like else ())}
+        bracketed = [any(map(_LIST.fullmatch, cells)) for cells in table[:2]]
+        has_header = bracketed == [False, True] or any(
+            fold_name(cell) in known and not cell.isdigit() for cell in table[0]
+        )
+    return (table[0], table[1:]) if has_header else ([], table)
+
+
+def _are_bracketed(cells: Sequence[str]) -> bool:
+    return sum(1 for cell in cells if _LIST.fullmatch(cell)) > len(cells) / 2
+
+
+def _parse_list(cell: str) -> list[str]:
+    if not _LIST.fullmatch(cell):
+        raise ValueError(cell)
+    items = [_parse_item(item) for item in re.findall(_ITEM, cell)]
+    "".join(items).encode()  # Half of a surrogate pair can be written as an escape, but is no character.
+    return items
+
+
+def _parse_item(item: str) -> str:
+    if "\\" not in item:
+        return item[1:-1] if item[0] in "'\"" else item
+    try:
+        return str(json.loads(item))
+    except ValueError:
+        with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape, and keeps it.
+            return str(ast.literal_eval(item))
