@@ -11,9 +11,10 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 def test_json_lines_of_sentences():
     text = '{"id": 1, "tokens": ["a", "b"], "pos": ["X", "Y"], "ner_tags": [0, 3]}\n\n'
-    assert pairs_of(text) == [(["a", "b"], ["0", "3"])]
+    with pytest.warns(ReadingNotice, match="the labels are numbers, so they get accuracy but no entities or F1"):
+        assert pairs_of(text) == [(["a", "b"], ["0", "3"])]
     assert pairs_of(text, label_column="pos") == [(["a", "b"], ["X", "Y"])]
-    assert corpus_of(text, feature_columns=["pos"]).inputs == [[("a", "X"), ("b", "Y")]]
+    assert corpus_of(text.replace("0, 3", '"O", "O"'), feature_columns=["pos"]).inputs == [[("a", "X"), ("b", "Y")]]
     assert corpus_of('{"tokens": [{"w": "a", "n": 2}], "tags": ["O"]}').inputs == [[{"w": "a", "n": 2}]]
 
 

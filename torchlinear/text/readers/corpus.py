@@ -2,12 +2,12 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from torchlinear.text.errors import quote
+from torchlinear.text.errors import notify, quote
 from torchlinear.text.examples import Example
 from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.numbers import plain_number
@@ -153,6 +153,15 @@ class Corpus(ABC):
 def cell_text(value: object) -> str:
     """A label or a probability as it is written in a column."""
     return f"{value:.6f}" if isinstance(value, float) else str(value)
+
+
+def notice_numbered_labels(file: TextFile, labels: Iterable[object]) -> None:
+    """Say so if the labels of tokens are numbers, which often stand for span labels."""
+    if (different := set(map(str, labels))) and all(map(str.isdecimal, different)):
+        notify(
+            f"{file.name}: the labels are numbers, so they get accuracy but no entities or F1; "
+            "if they stand for labels such as B-PER, write those in their place"
+        )
 
 
 def guard_formula(cell: str) -> str:

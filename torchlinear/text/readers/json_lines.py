@@ -16,6 +16,7 @@ from torchlinear.text.readers.corpus import (
     Schema,
     find_column,
     fold_name,
+    notice_numbered_labels,
 )
 from torchlinear.text.readers.fields import Profile, choose_fields, input_keys
 from torchlinear.text.readers.lines import TextFile
@@ -48,6 +49,9 @@ class JsonCorpus(Corpus):
             self.schema = self._choose_lists(list(first), lists, request)
         else:
             self.schema = self._choose_fields(request)
+        if self.sequences and request.labelled and self.schema.label is not None:
+            labels = first.get(self.schema.names[self.schema.label])
+            notice_numbered_labels(file, labels if isinstance(labels, list) else ())
 
     def records(self) -> Iterator[Example]:
         names = [fold_name(name) for name in self.schema.names]

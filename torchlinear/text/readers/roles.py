@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from torchlinear.text.errors import notify, quote
-from torchlinear.text.readers.corpus import LABEL_NAMES, WORD_NAMES, Request, Schema, fold_name
+from torchlinear.text.readers.corpus import LABEL_NAMES, WORD_NAMES, Request, Schema, fold_name, notice_numbered_labels
 from torchlinear.text.readers.grid import SPAN_LABEL, are_spans, count_runs, names_sentences
 from torchlinear.text.readers.sample import Sample
 
@@ -56,6 +56,8 @@ def choose_columns(sample: Sample, request: Request) -> Schema:
             f"the model takes {len(like.inputs) - 1} feature columns besides the word, got {len(features)}; "
             "give --feature-columns",
         )
+    if request.labelled and label is not None:
+        notice_numbered_labels(sample.file, sample.cells(label))
     format = "conllu" if sample.conllu else "conll"
     return Schema(format, sample.width, (word, *features), label, sample.names, sentence=sentence)
 

@@ -141,6 +141,7 @@ def _is_header(cells: list[str], below: list[list[str]], request: Request) -> bo
     # POS in capitals is left out: it is the tag of the possessive.
     if names & WORD_NAMES and (names & (LABEL_NAMES - {"y"}) or "pos" in cells):
         return True
+    below = [row for row in below if row != cells]
     columns = list(zip(cells, zip(*below)))
     if any(len(cell) > 2 and not SPAN_LABEL.match(cell) and are_spans(column) for cell, column in columns):
         return bool(names & WORD_NAMES) or (len(below) > 2 and not any(cell in column for cell, column in columns))
