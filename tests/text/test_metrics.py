@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from tests.text.readers.reading import FILES
 from torchlinear.text.metrics import Scores, evaluate, segmentation_scores
+from torchlinear.text.readers import ReadingNotice, read
 
 
 def column(path, place):
@@ -78,6 +80,20 @@ def test_plain_labels_are_never_scored_as_spans():
     assert "f1" not in report.as_dict()
     assert report.macro_f1 == pytest.approx((1 + 2 / 3) / 4)
     assert "\x1b" not in str(report)
+
+
+def columns_of(name):
+    [(gold, predicted)] = read(FILES / name, word_column=1, label_column=2, feature_columns=[])
+    return [gold], [predicted]
+
+
+def test_labels_with_underscores_are_spans():
+    assert evaluate(*columns_of("underscores.txt")).f1 == 0.5
+
+
+def test_a_stray_label_is_outside_and_gets_a_notice():
+    with pytest.warns(ReadingNotice, match=r"gold sequence 0, token 4: '0' is not a span label.*\(1 in all\)"):
+        assert evaluate(*columns_of("stray-label.txt")).f1 == 0.5
 
 
 def test_segments_need_both_ends_and_the_label():

@@ -14,8 +14,12 @@ WRITTEN = {
     "bioes": "B-PER I-PER E-PER S-PER O S-LOC B-A-B E-A-B",
     "bilou": "B-PER I-PER L-PER U-PER O U-LOC B-A-B L-A-B",
     "bmes": "B-PER M-PER E-PER S-PER O S-LOC B-A-B E-A-B",
+    "bmewo": "B-PER M-PER E-PER W-PER O W-LOC B-A-B E-A-B",
+    "biewo": "B-PER I-PER E-PER W-PER O W-LOC B-A-B E-A-B",
+    "ioe1": "I-PER I-PER E-PER I-PER O I-LOC I-A-B I-A-B",
+    "ioe2": "I-PER I-PER E-PER E-PER O E-LOC I-A-B E-A-B",
 }
-PREFIXES = {"io": "I", "iob1": "BI", "bio": "BI", "bioes": "BIES", "bilou": "BILU", "bmes": "BMES"}
+PREFIXES = {scheme: sorted({label[0] for label in labels.split()} - {"O"}) for scheme, labels in WRITTEN.items()}
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -42,11 +46,32 @@ def test_allowed_transitions_admit_exactly_the_sequences_that_repair_keeps(schem
             assert legal == (repair(labels, scheme) == labels), labels
 
 
-@given(st.sampled_from(SCHEMES), st.lists(st.sampled_from(["O", *(f"{p}-{t}" for p in "BIESLUM" for t in "xy")])))
+@given(st.sampled_from(SCHEMES), st.lists(st.sampled_from(["O", *(f"{p}-{t}" for p in "BIESLUMW" for t in "xy")])))
 def test_repair_gives_legal_labels_and_keeps_the_spans(scheme, labels):
     repaired = repair(labels, scheme)
     assert spans(repaired) == spans(repaired, scheme, strict=True)
     assert scheme == "io" or spans(repaired) == spans(labels)
+
+
+@pytest.mark.parametrize("form", ["{0}_{1}", "{1}-{0}", "{1}_{0}", "{2}-{3}"])
+def test_labels_keep_the_way_they_are_written(form):
+    def written(prefixes):
+        pairs = zip(prefixes, ["PER", "PER", "", "LOC"])
+        return [form.format(prefix, kind, prefix.lower(), kind.lower()) if kind else "O" for prefix, kind in pairs]
+
+    assert detect([written("BIOB")]) == "bio"
+    assert [(start, end, kind.upper()) for start, end, kind in spans(written("BIOB"))] == [(0, 2, "PER"), (3, 4, "LOC")]
+    assert convert(written("BIOB"), "bioes") == written("BEOS")
+    assert repair(written("IIOI"), "bio") == written("BIOB")
+
+
+def test_plain_labels_can_be_ignored():
+    labels = ["B-x", "0", "I-x"]
+    assert spans(labels, ignore_plain=True) == [(0, 1, "x"), (2, 3, "x")]
+    assert convert(labels, "bioes", ignore_plain=True) == ["S-x", "0", "S-x"]
+    assert (
+        allowed_transitions(labels, "bio", ignore_plain=True) == allowed_transitions(["B-x", "O", "I-x"], "bio")
+    ).all()
 
 
 def test_strict_repair_drops_what_lenient_repair_mends():
@@ -63,7 +88,11 @@ def test_strict_repair_drops_what_lenient_repair_mends():
         ("O O", None),
         ("B M M B", None),
         ("S O S", None),
-        ("I-x E-x", None),
+        ("I-x E-x", "ioe2"),
+        ("B-x I-x O 0 B-y", "bio"),
+        ("B-x I-x _ _ _ _", "bio"),
+        ("PER PER B-PER O LOC", None),
+        ("e-mail phone letter", None),
         ("B-x E-x U-x", None),
         ("B E S B M E", "bmes"),
         ("B I O B", "bio"),

@@ -9,11 +9,13 @@ conlleval, the scorer of the CoNLL-2000 shared task (Tjong Kim Sang and Buchholz
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress, groupby, zip_longest
 from operator import eq
 from typing import Any, NamedTuple
 
-from torchlinear.text.schemes import Span, Spelling, likeliest_scheme, scheme_name, spelled_spans, split_label
+from torchlinear.text.examples import Example
+from torchlinear.text.schemes import Span, SpanCounts, Spelling, scheme_name, split_label
 
 __all__ = ["Report", "Scorer", "Scores", "evaluate", "segmentation_scores"]
 
@@ -157,18 +159,23 @@ class Scorer:
         self._sequences = self._unknown = self._unknown_correct = 0
         self._pairs: Counter[tuple[str, str]] = Counter()
         # Spans are counted by spelling, because the scheme that judges them may be known only at the end.
-        self._gold: Counter[Spelling] = Counter()
-        self._predicted: Counter[Spelling] = Counter()
+        self._gold, self._predicted = SpanCounts(), SpanCounts()
         self._correct: Counter[tuple[Spelling, Spelling]] = Counter()
-        self._plain_prediction: str | None = None
 
-    def add(self, gold: Sequence[str], predicted: Sequence[str], unknown: Sequence[bool] | None = None) -> None:
-        """Count one sentence. `unknown` flags the words that training never saw."""
+    def add(
+        self,
+        gold: Sequence[str],
+        predicted: Sequence[str],
+        unknown: Sequence[bool] | None = None,
+        *,
+        example: Example | None = None,
+    ) -> None:
+        """Count one sentence. `unknown` flags the words that training never saw; `example` gives places for notes."""
         _check_lengths(self._sequences, gold, predicted)
         if unknown is not None and len(unknown) != len(gold):
             raise ValueError(f"sequence {self._sequences} has {len(gold)} labels but {len(unknown)} unknown flags")
         if self._scheme is not None:
-            self._add_spans(gold, predicted)
+            self._add_spans(gold, predicted, example)
         if unknown is not None:
             right = list(compress(map(eq, gold, predicted), unknown))
             self._unknown += len(right)
@@ -176,23 +183,12 @@ class Scorer:
         self._pairs.update(zip(gold, predicted))
         self._sequences += 1
 
-    def _add_spans(self, gold: Sequence[str], predicted: Sequence[str]) -> None:
-        found: list[dict[Span, Spelling]] = []
-        for side, labels in (("gold", gold), ("predicted", predicted)):
-            try:
-                found.append(spelled_spans(labels))
-            except ValueError as error:
-                problem = f"{side} sequence {self._sequences}, {error}; scheme=None scores labels as plain"
-                if self._scheme != "auto":
-                    raise ValueError(problem) from None
-                if side == "gold":
-                    self._scheme = None
-                    return
-                self._plain_prediction = self._plain_prediction or problem
-                found.append({})
-        wanted, given = found
-        self._gold.update(wanted.values())
-        self._predicted.update(given.values())
+    def _add_spans(self, gold: Sequence[str], predicted: Sequence[str], example: Example | None) -> None:
+        def place(side: str, token: int) -> object:
+            return (example and example.origin(token)) or f"{side} sequence {self._sequences}, token {token}"
+
+        wanted = self._gold.add(gold, partial(place, "gold"))
+        given = self._predicted.add(predicted, partial(place, "predicted"))
         self._correct.update((spelling, given[span]) for span, spelling in wanted.items() if span in given)
 
     def report(self) -> Report:
@@ -200,11 +196,7 @@ class Scorer:
         tokens = self._pairs.total()
         if not tokens:
             raise ValueError("there are no labels to score")
-        scheme = self._scheme
-        if scheme == "auto":
-            scheme = likeliest_scheme(self._gold or self._predicted)
-            if scheme is not None and self._plain_prediction is not None:
-                raise ValueError(self._plain_prediction)
+        scheme = self._checked_scheme(tokens)
         by_label = _by_key(self._pairs)
         by_type = {} if scheme is None else self._by_type(scheme)
         return Report(
@@ -221,6 +213,20 @@ class Scorer:
             span_tokens=None if scheme is None else self._span_tokens(),
         )
 
+    def _checked_scheme(self, tokens: int) -> str | None:
+        """The scheme to score in, once it is clear that both sides have span labels."""
+        gold, predicted, scheme = self._gold, self._predicted, self._scheme
+        if scheme == "auto":
+            scheme = (gold if gold.spellings or gold.plain else predicted).scheme()
+        if scheme is None:
+            return None
+        unexpected = sum(count for label, count in predicted.plain.items() if label not in gold.plain)
+        for side, is_plain in ((gold, gold.are_plain()), (predicted, unexpected > tokens / 2)):
+            if is_plain:
+                raise ValueError(f"{side.first_plain()}; scheme=None (--scheme none) scores labels as plain")
+        gold.notify_plain()
+        return scheme
+
     def _by_type(self, scheme: str) -> dict[str, Scores]:
         def counted(spellings: Iterable[tuple[tuple[Spelling, ...], int]]) -> Counter[str]:
             types: Counter[str] = Counter()
@@ -230,13 +236,15 @@ class Scorer:
             return types
 
         correct = counted(self._correct.items())
-        predicted, gold = (counted(((s,), n) for s, n in side.items()) for side in (self._predicted, self._gold))
+        predicted, gold = (
+            counted(((s,), n) for s, n in side.spellings.items()) for side in (self._predicted, self._gold)
+        )
         return {kind: Scores(correct[kind], predicted[kind], gold[kind]) for kind in sorted(predicted | gold)}
 
     def _span_tokens(self) -> Scores:
         def kind(label: str) -> str:
             parts = split_label(label)
-            return "O" if parts is None or label == "O" else f"I-{parts[1]}"
+            return "O" if parts is None or parts[0] == "O" else f"I-{parts[1]}"
 
         pairs: Counter[tuple[str, str]] = Counter()
         for (gold, predicted), count in self._pairs.items():
