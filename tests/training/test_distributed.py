@@ -68,6 +68,26 @@ def test_a_signal_to_one_rank_stops_both_and_they_resume(job):
         assert seen["resumed"]["objective"] == job[0]["unbroken"]["objective"]
 
 
+def test_accumulation_over_uneven_streams_equals_one_process_on_the_joined_batches(job):
+    model, batches = tagging()
+    for step, average_size in (batches[:4], 16), (batches[4:], 10):
+        model.zero_grad()
+        (sum(model.loss(*batch, reduction="sum") for batch in step) / average_size).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    for seen in job[:2]:
+        assert seen["accumulated"]["weights"] == pytest.approx(flat(model).tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("steps", range(1, 6))
+def test_with_accumulation_they_resume_exactly_at_any_step(job, steps):
+    for seen in job[:2]:
+        assert (seen[f"first {steps}"]["steps"], seen[f"after {steps}"]["steps"]) == (steps, 6)
+        assert seen[f"after {steps}"]["weights"] == job[0]["by steps"]["weights"]
+        assert [row["loss"] for row in seen[f"after {steps}"]["history"]] == [
+            row["loss"] for row in job[0]["by steps"]["history"]
+        ]
+
+
 def test_only_rank_0_logs(job):
     (folder,) = (job[2] / "runs").iterdir()
     assert len(list(folder.glob("events*"))) == 1

@@ -67,19 +67,29 @@ def main(rank):
         nn.init.constant_(model.encoder.weight, rank)
         record(f"ddp {cut}", quiet(SGD, l2=0.5, max_iter=2), model, share(batches, cut))
 
-    def noisy(name, interrupt_at=None, **options):
+    def noisy(name, interrupt_at=None, accumulate=1, **options):
         model, batches = tagging()
         model.encoder = nn.Sequential(nn.Dropout(0.3), model.encoder)
         calls = iter(range(999))
         model.encoder.register_forward_hook(
             lambda *_: signal.raise_signal(signal.SIGTERM) if rank and next(calls) == interrupt_at else None
         )
-        solver = tl.MiniBatch(partial(torch.optim.Adam, lr=0.05))
-        record(name, quiet(solver, l1=0.1, max_iter=3, **options), model, share(batches, 2), dev=batches)
+        solver = tl.MiniBatch(partial(torch.optim.Adam, lr=0.05), accumulate=accumulate)
+        record(name, quiet(solver, **{"l1": 0.1, "max_iter": 3} | options), model, share(batches, 2), dev=batches)
 
     noisy("unbroken", run_dir="auto")
     noisy("interrupted", 3, run_dir="run")
     noisy("resumed", run_dir="run", resume=True)
+
+    by_steps = {"accumulate": 2, "l1": 0, "eval_steps": 3}
+    noisy("by steps", **by_steps)
+    for steps in range(1, 6):
+        noisy(f"first {steps}", max_steps=steps, run_dir=f"steps{steps}", **by_steps)
+        noisy(f"after {steps}", run_dir=f"steps{steps}", resume=True, **by_steps)
+
+    model, batches = tagging()
+    joined = tl.MiniBatch(partial(torch.optim.SGD, lr=0.1), shuffle=False, accumulate=3)
+    record("accumulated", quiet(joined, max_iter=1), model, iter(share(batches, 1)))
 
     model, batches = tagging()
     batches[3][0][2, 0, 0] = math.nan

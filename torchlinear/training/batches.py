@@ -131,6 +131,11 @@ def named(sets: LabelSets) -> dict[str, Tensor]:
 
 
 def _move(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        # A plain copy would wait for the device to finish the last step. On Apple's GPUs only that one is safe.
+        return value.to(device, non_blocking=device.type not in ("cpu", "mps"))
+    if isinstance(value, Layout):
+        return replace(value, offsets=_move(value.offsets, device), mask=_move(value.mask, device))
     if hasattr(value, "to"):
         return value.to(device)
     if isinstance(value, Mapping):

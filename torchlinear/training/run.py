@@ -188,7 +188,7 @@ class Run:
             raise ValueError(
                 f"the best weights so far were chosen by {deciding!r}, which is no longer among the scores"
             )
-        self.history[-1].update({f"dev_{name}": value for name, value in scores.items()})
+        self.history[-1].update({f"dev_{name}": scores[name] for name in (deciding, *scores)})
         if self.folder is not None:
             self.folder.board.log_details(self.steps, scores)
         value = scores[deciding]

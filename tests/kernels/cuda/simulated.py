@@ -7,6 +7,7 @@ values in a CPU tensor, so the library takes its device paths, and each wait for
 import collections
 import functools
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 import torchlinear as tl
 from tests.kernels.cuda import scenarios
 from tests.kernels.cuda.watch import Watch, aten, tensors_in
+from tests.training.problems import tagging
+from torchlinear.training.checkpoint import load_checkpoint
 from torchlinear.training.randomness import Randomness
 
 _setup_privateuseone_for_python_backend("simulated")
@@ -123,3 +126,27 @@ def test_a_feature_tagger_trains_on_the_device_with_few_waits(options):
         assert tagger.predict(scenarios.SENTENCES) == scenarios.LABELS
         tagger.save("tagger.model")
     assert tl.load("tagger.model").predict(scenarios.SENTENCES) == scenarios.LABELS
+
+
+def test_mini_batches_wait_for_the_device_only_to_log():
+    def train(steps, log_steps):
+        model, batches = tagging([4] * 40)
+        solver = tl.MiniBatch(functools.partial(torch.optim.SGD, lr=0.1, foreach=False), clip=1.0, accumulate=2)
+        with Simulation() as simulation:
+            model.to(DEVICE)
+            tl.Trainer(solver, max_steps=steps, log_steps=log_steps, run_dir=None).fit(model, batches)
+        return simulation.waits
+
+    few = train(2, 100)
+    assert train(7, 100) == few and 0 < (train(7, 3) - few).total() <= 2 * 2
+
+
+def test_a_loss_that_is_not_finite_on_the_device_names_its_batch_before_a_checkpoint_is_spoilt():
+    model, batches = tagging()
+    batches[3][0][2, 0, 1] = torch.nan
+    solver = tl.MiniBatch(functools.partial(torch.optim.SGD, lr=0.1, foreach=False), shuffle=False)
+    with Simulation(), pytest.raises(ValueError, match=r"in batch 3 \(step 4\): the loss is nan"):
+        tl.Trainer(solver, checkpoint_steps=2, run_dir="run").fit(model.to(DEVICE), batches)
+    assert all(
+        value.isfinite().all() for value in load_checkpoint(Path("run/checkpoint.safetensors"))["model"].values()
+    )
