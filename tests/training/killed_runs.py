@@ -53,4 +53,4 @@ if __name__ == "__main__":
         assert kills, "no run was killed"
     for name, solver in solvers.items():
         assert train(solver, name).equal(train(solver, f"{name}-unbroken")), name
-        assert not list(Path(name).glob(".checkpoint*"))
+        assert not list(Path(name).glob(".*"))

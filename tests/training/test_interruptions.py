@@ -159,11 +159,14 @@ def test_changed_data_and_options_are_refused_by_name():
 
 def test_a_checkpoint_is_plain_safetensors_and_keeps_its_structure():
     tensors = [torch.ones(2, 3).T.bfloat16(), torch.tensor(True), torch.zeros(0, 2), torch.arange(3)]
+    tensors += [tensors[-1], tensors[-1][1:]]
     plain = {1: (2.5, None, float("-inf")), "tensor": ["x", {"tuple": 1}], "counts": Counter({3: 1})}
     save_checkpoint(Path("file"), {"tensors": tensors, "plain": plain})
     loaded = load_checkpoint(Path("file"))
     torch.testing.assert_close(loaded["tensors"], tensors)
     assert loaded["plain"] == plain and isinstance(loaded["plain"]["counts"], Counter)
+    Path("other").touch()
+    assert Path("file").stat().st_mode == Path("other").stat().st_mode
     assert load_file("file")["state/tensors/3"].tolist() == [0, 1, 2]
     with pytest.raises(TypeError, match="state/hook is a function"):
         save_checkpoint(Path("file"), {"hook": lambda: None})

@@ -5,55 +5,49 @@ Loading one runs no code. In the JSON a list is itself, and anything else that n
 """
 
 import json
+import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from torchlinear.training.files import write_by_rename
+from torchlinear.text.files import replacing
 
 FORMAT = 2
-_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 
 
 def save_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
     """Write `state` to `path` by rename."""
     tensors: dict[str, Tensor] = {}
     description = json.dumps(_encode(state, "state", tensors))
-    header: dict[str, Any] = {"__metadata__": {"torchlinear_checkpoint": str(FORMAT), "state": description}}
-    # safetensors' own writer holds a second copy of everything, and a solver's state can be most of the memory.
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
-    end = 0
-    for name in names:
-        start, end = end, end + tensors[name].nbytes
-        header[name] = {
-            "dtype": _DTYPES[tensors[name].dtype],
-            "shape": tensors[name].shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with write_by_rename(path) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            if tensors[name].numel():
-                file.write(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
+        try:
+            save_file(_separate(tensors), draft, {"torchlinear_checkpoint": str(FORMAT), "state": description})
+        except SafetensorError as error:
+            # safetensors gives the system's error, such as a full disk, only as text.
+            if number := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
+            raise
+        draft.chmod(mode)  # safetensors lets only the owner read
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory, as tied weights do, so all but the first of them are copied."""
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        separate[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return separate
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -97,7 +91,7 @@ def _encode(value: Any, place: str, tensors: dict[str, Tensor]) -> Any:
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Tensor) and value.dtype in _DTYPES:
+    if isinstance(value, Tensor) and not (value.is_complex() or value.is_quantized):
         name = place if place not in tensors else f"{place}#{len(tensors)}"
         tensors[name] = value.to_dense()
         return {"tensor": name}

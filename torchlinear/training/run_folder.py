@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 import torchlinear
-from torchlinear.training.files import append, check_writable, write_by_rename
+from torchlinear.text.files import check_writable, replacing
+from torchlinear.training.files import append
 from torchlinear.training.result import Result
 from torchlinear.training.scoring import LabelNames
 
@@ -66,7 +67,8 @@ class RunFolder:
         from torchlinear.training.board import Board
 
         self.path = path
-        stale = [path / "result.json", *path.glob(f".{CHECKPOINT}.*.draft")]
+        # A run that was killed while saving leaves our draft, and safetensors' own.
+        stale = [path / "result.json", *path.glob(f".{CHECKPOINT}.*.draft"), *path.glob(".tmp??????")]
         for file in stale if history else [*stale, *path.glob(events.NAME.format("*"))]:
             file.unlink(missing_ok=True)
         self._write("options.json", options)
@@ -86,8 +88,8 @@ class RunFolder:
         self.board.log({name: value for name, value in history[-1].items() if name.startswith(kept)}, complete=True)
 
     def _write_history(self, history: Sequence[Mapping[str, float]]) -> None:
-        with write_by_rename(self.path / "metrics.jsonl") as metrics:
-            metrics.write(_lines(history))
+        with replacing(self.path / "metrics.jsonl") as draft:
+            draft.write_bytes(_lines(history))
 
     def finish(self, result: Result) -> None:
         """Record how the run ended."""
@@ -96,8 +98,8 @@ class RunFolder:
         self.board.finish(result)
 
     def _write(self, name: str, content: Mapping[str, Any]) -> None:
-        with write_by_rename(self.path / name) as file:
-            file.write(json.dumps(_finite(content), indent=2).encode() + b"\n")
+        with replacing(self.path / name) as draft:
+            draft.write_bytes(json.dumps(_finite(content), indent=2).encode() + b"\n")
 
 
 def _lines(rows: Iterable[Mapping[str, float]]) -> bytes:
