@@ -1,13 +1,11 @@
 """TensorBoard's event file, written in the calling thread.
 
-`SummaryWriter` takes ten times as long to import as the message classes do, and writes from a thread of its own, where
-a full disk becomes a traceback that nobody can catch. A record is
-
-    length (8 bytes)  masked CRC-32C of the length (4)  an Event message  masked CRC-32C of the message (4)
+`SummaryWriter` writes from a thread of its own, where a full disk becomes a traceback that nobody can catch. So events
+go through the `RecordWriter` beneath it.
 """
 
+import io
 import os
-import struct
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,11 +13,11 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-from torchlinear.training.files import append
+from torchlinear.training.appending import append
 
 NAME = "events.out.tfevents.{}.torchlinear"
-_CASTAGNOLI = 0x82F63B78
 
 
 class EventFile:
@@ -34,23 +32,6 @@ class EventFile:
         self._write(Event(wall_time=time.time(), step=step, summary=Summary(value=values)))
 
     def _write(self, event: Any) -> None:
-        message = event.SerializeToString()
-        length = struct.pack("<Q", len(message))
-        append(self.path, length + _masked_crc(length) + message + _masked_crc(message))
-
-
-def _table_entry(value: int) -> int:
-    for _ in range(8):
-        value = (value >> 1) ^ (_CASTAGNOLI if value & 1 else 0)
-    return value
-
-
-_TABLE = tuple(map(_table_entry, range(256)))
-
-
-def _masked_crc(data: bytes) -> bytes:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = _TABLE[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+        record = io.BytesIO()
+        RecordWriter(record).write(event.SerializeToString())
+        append(self.path, record.getvalue())

@@ -1,4 +1,7 @@
-"""The transition matrix as a picture. Label names are drawn as pixels, so nothing in them is ever markup."""
+"""The transition matrix as a picture. Label names are drawn as pixels, so nothing in them is ever markup.
+
+Pillow draws it, because importing matplotlib and drawing one figure would add over a second to every run.
+"""
 
 import io
 from collections.abc import Sequence

@@ -16,7 +16,7 @@ from torch import nn
 
 import torchlinear
 from torchlinear.text.files import check_writable, replacing
-from torchlinear.training.files import append
+from torchlinear.training.appending import append
 from torchlinear.training.result import Result
 from torchlinear.training.scoring import LabelNames
 
