@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels.rows import IGNORE
 from torchlinear.models.calling import mask_arguments, signature_of
+from torchlinear.models.sparse_features import SparseFeatures
 
 LabelSets = Mapping[str, Tensor] | Sequence[Tensor]
 
@@ -131,7 +132,7 @@ def named(sets: LabelSets) -> dict[str, Tensor]:
 
 
 def _move(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | SparseFeatures):
         # A plain copy would wait for the device to finish the last step. On Apple's GPUs only that one is safe.
         return value.to(device, non_blocking=device.type not in ("cpu", "mps"))
     if isinstance(value, Layout):
