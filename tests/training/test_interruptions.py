@@ -176,7 +176,7 @@ def test_a_checkpoint_is_plain_safetensors_and_keeps_its_structure():
         Path("file").write_bytes(damaged)
         with pytest.raises(ValueError, match="file is damaged"):
             load_checkpoint(Path("file"))
-    Path("file").write_bytes(content.replace(b'checkpoint": "2"', b'checkpoint": "3"'))
+    Path("file").write_bytes(content.replace(b'checkpoint":"2"', b'checkpoint":"3"'))
     with pytest.raises(ValueError, match="format 3"):
         load_checkpoint(Path("file"))
 

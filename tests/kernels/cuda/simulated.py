@@ -135,7 +135,10 @@ def test_mini_batches_wait_for_the_device_only_to_log():
         with Simulation() as simulation:
             model.to(DEVICE)
             tl.Trainer(solver, max_steps=steps, log_steps=log_steps, run_dir=None).fit(model, batches)
-        return simulation.waits
+        # Sending a batch need not wait if it is in pinned memory, which this device cannot have.
+        return collections.Counter(
+            {line: count for line, count in simulation.waits.items() if "batches.py" not in line}
+        )
 
     few = train(2, 100)
     assert train(7, 100) == few and 0 < (train(7, 3) - few).total() <= 2 * 2
