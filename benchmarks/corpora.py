@@ -4,7 +4,10 @@ A slow peer runs once. This library first runs untimed, to find where it reaches
 kernels compiled, and is then timed up to three times.
 """
 
+import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -32,7 +35,7 @@ class CRFsuite(pycrfsuite.Trainer):
             sentence = [row[0] if len(row) == 2 else row[:-1] for row in rows]
             self.append(features.function(sentence), [row[-1] for row in rows])
         model = str(file.with_suffix(".crfsuite"))
-        self.train(model)
+        self.training_seconds, _ = timed(lambda: self.train(model))
         self.seconds = time.perf_counter() - self.started
         self.tagger = pycrfsuite.Tagger()
         self.tagger.open(model)
@@ -76,6 +79,24 @@ def _repeated(call, quick):
     return statistics.median(times), result
 
 
+def _command(*arguments):
+    """Run the command line in a new process, and return its report."""
+    command = [sys.executable, "-m", "torchlinear", *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _train_command(folder, corpus, quick, *options):
+    """The seconds of `torchlinear train` from start to exit, its report and the model. It logs and checkpoints."""
+    model = Path(folder, "command.model")
+
+    def train(*more):
+        run = tempfile.mkdtemp(dir=folder)
+        return _command("train", corpus, "-o", model, "--run-dir", run, *options, *more)
+
+    train("--max-iter", 2)
+    return *_repeated(train, quick), model
+
+
 def _same_weights(tagger, peer):
     expected = peer.logparser.featgen_num_features
     require(abs(tagger.num_weights - expected) <= 1e-4 * expected, f"{tagger.num_weights} weights, not {expected}")
@@ -100,6 +121,13 @@ def _to_the_optimum(file, quick):
     yield Comparison(f"{work} within 0.01% of the optimum", "CRFsuite", seconds, peer.trace[reached][0], 8, note)
     note = f"objective {tagger.result.objective:,.1f} against {peer.trace[-1][1]:,.1f}"
     yield Comparison(f"{work} each one's own stop", "CRFsuite", seconds, peer.seconds, 3, note)
+    template = file.with_name("template")
+    template.write_text(CHUNKING.template)
+    options = "--template", template, "--pairs", "seen", "--no-boundaries", "--l2", 1
+    seconds, report, _ = _train_command(file.parent, file, quick, *options)
+    require(report["objective"] <= optimum * NEAR, f"objective {report['objective']}, optimum {optimum}")
+    work, note = "CoNLL-2000, l2 = 1, the whole process of `torchlinear train`", f"{report['iterations']} iterations"
+    yield Comparison(work, "CRFsuite's training call", seconds, peer.training_seconds, 12, note)
     return tagger, peer
 
 
@@ -163,6 +191,15 @@ def ewt(quick):
     with tempfile.TemporaryDirectory() as folder:
         tagger, peer = yield from _elastic_net("EWT XPOS", _write(folder, *train), SPELLING, quick)
         yield from _tagging("EWT XPOS", tagger, peer, test[0], quick)
+
+
+def defaults(quick):
+    for corpus in ["sample"] if quick else ["conll2002", "conll2000"]:
+        with tempfile.TemporaryDirectory() as folder:
+            seconds, report, model = _train_command(folder, corpus, quick)
+            f1 = _command("evaluate", model, corpus)["f1"]
+        value = f"{seconds:.1f} s; {report['iterations']} iterations; test F1 {100 * f1:.2f}"
+        yield Figure("defaults", f"`torchlinear train {corpus}`", value)
 
 
 def second_order(quick):

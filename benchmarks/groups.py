@@ -15,6 +15,7 @@ GROUPS = {
     "layer": "layer",
     "conll2000": "corpora",
     "ewt": "corpora",
+    "defaults": "corpora",
     "drop_in": "corpora",
     "trec": "corpora",
     "second_order": "corpora",

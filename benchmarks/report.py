@@ -10,6 +10,7 @@ FIGURE_TABLES = {
     "softmax": ("Beside softmax", "Against `cross_entropy` + backward"),
     "limit": ("Distance to the machine's limit", "Useful operations"),
     "chains": ("Other kinds of chain", "Tokens a second"),
+    "defaults": ("The whole command with its defaults", "Measured"),
     "second order": ("Second-order taggers on EWT XPOS", "Measured"),
     "growth": ("Memory and growth", "Measured"),
     "startup": ("Start-up", "Measured"),

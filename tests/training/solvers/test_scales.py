@@ -69,10 +69,11 @@ def test_the_command_line_reaches_newtons_optimum():
 @pytest.mark.parametrize(("l1", "l2"), PENALTIES)
 @pytest.mark.parametrize("seed", range(20))
 def test_every_size_with_and_without_an_offset(seed, l1, l2):
-    columns = [(size, ratio * size) for size in 10.0 ** np.arange(-6, 11, 2) for ratio in (0, 3000)] + COLUMNS
+    sizes = np.logspace(-6, 10, 100)[seed::20]
+    columns = [(size, ratio * size) for size in sizes for ratio in (0, 3000)] + COLUMNS
     for size, offset in columns:
         check_classifier(*tables.table(seed, size, offset), l1, l2)
-    check_command_line(*tables.table(seed, *columns[seed]), l1, l2)
+    check_command_line(*tables.table(seed, *columns[seed % len(columns)]), l1, l2)
 
 
 def test_millionths_count_where_no_penalty_holds_them_back():
