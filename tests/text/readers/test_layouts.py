@@ -226,3 +226,16 @@ def test_a_crfsuite_weight_may_stand_before_a_token():
 
 def test_joined_files_repeat_their_header():
     assert corpus_of((FILES / "unusual-header.tsv").read_text() * 2).inputs[3:6] == WORDS
+
+
+def test_an_empty_row_does_not_cut_a_numbered_sentence():
+    text = (FILES / "sentence-numbers.csv").read_text().replace(",Ruiz", ",,,\n\n,Ruiz")
+    assert corpus_of(text, "a.csv", feature_columns=[]).inputs[:3] == WORDS
+
+
+def test_blank_lines_part_sentences_whose_numbers_repeat():
+    assert corpus_of("sent_id word tag\n1 a O\n1 b B-P\n\n1 c O\n\n2 d O\n").inputs == [["a", "b"], ["c"], ["d"]]
+
+
+def test_lists_may_have_a_title_above_them():
+    assert corpus_of("Names,\n\n" + (FILES / "lists-in-cells.csv").read_text(), "a.csv").inputs == WORDS * 2

@@ -103,22 +103,17 @@ class ColumnCorpus(Corpus):
             yield start + first, lines[first:]
 
     def _runs(self, column: int) -> Iterator[tuple[int, list[str]]]:
-        """The same, where a new value in `column` also starts a sentence. A blank line is a run of no lines."""
+        """The same, where only a new value in `column` starts a sentence."""
         start, lines, previous = 1, list[str](), ""
         for number, line in enumerate(self.file, 1):
             cells = self._grid.split(line)
-            blank = not "".join(cells).strip()
-            value = cells[column] if len(cells) == self._grid.width else previous
-            if lines and (blank or value not in ("", previous)):
+            value = cells[column] if len(cells) == self._grid.width and any(cells) else previous
+            if lines and value not in ("", previous):
                 yield start, lines
                 start, lines = number, []
             previous = value
-            if blank:
-                yield number, []
-                start = number + 1
-            else:
-                lines.append(line)
-                check_length(self.file, start, len(lines))
+            lines.append(line)
+            check_length(self.file, start, len(lines))
         if lines:
             yield start, lines
 
@@ -155,7 +150,7 @@ class ColumnCorpus(Corpus):
         for index, line in enumerate(lines):
             number, bare = start + index, line.lstrip(" \t")
             cells = self._grid.split(line)
-            if line == self._header or bare.startswith(DOCUMENT_START):
+            if line == self._header or not "".join(cells).strip() or bare.startswith(DOCUMENT_START):
                 continue
             if bare[0] == "#" and self._is_comment(number, bare, cells, opening=not rows):
                 continue

@@ -71,11 +71,12 @@ class Grid:
         if not lines:
             return cls(" ", 0)
         blank_width, blank_count = _commonest(len(split_blanks(line)) for line in lines)
-        if blank_width == 1 or WORD_NAMES & set(map(fold_name, re.split('"?[,;]"?', lines[0].strip('"')))):
+        has_header = WORD_NAMES & set(map(fold_name, re.split('"?[,;]"?', lines[0].strip('"'))))
+        if blank_width == 1 or has_header:
             for separator in ";,":
                 rows = [cells for line in lines if any(cells := _split_quoted(line, separator))]
                 width, count = _commonest(map(len, rows))
-                if width > 1 and count > 0.9 * len(rows) and count > 1:
+                if width > 1 and count > 0.9 * len(rows) and (count > 1 or has_header):
                     return cls(separator, width, quoted=True)
         rows = [_split_tabs(line) for line in lines]
         tab_width, tab_count = _commonest(map(len, rows))

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchlinear.text.errors import quote
+from torchlinear.text.errors import notify, quote
 from torchlinear.text.examples import Example
 from torchlinear.text.readers.corpus import MAX_COLUMNS, Request, cell_text, fold_name
-from torchlinear.text.readers.dialect import Row, guess_dialect
+from torchlinear.text.readers.dialect import TITLE_ROWS, Row, guess_dialect
 from torchlinear.text.readers.grid import are_spans, split_blanks
 from torchlinear.text.readers.json_lines import TAG_KEYS, TOKEN_KEYS, JsonCorpus
 from torchlinear.text.readers.lines import TextFile
@@ -29,8 +29,10 @@ class ListsCorpus(JsonCorpus):
     def __init__(self, file: TextFile, request: Request) -> None:
         self._dialect = guess_dialect(file)[0]
         rows = self._dialect.sample(file)
-        self._header, body = _split_header(rows, request)
-        self._names = self._header or [str(column) for column in range(len(rows[0][2]) if rows else 0)]
+        self._start, self._header, body = _split_header(rows, request)
+        if any(not lines[0].startswith("sep=") for number, lines, _ in rows if number < self._start):
+            notify(f"{file.name}: the table starts on line {self._start}; what is above is taken as a title")
+        self._names = self._header or [str(column) for column in range(len(body[0]) if body else 0)]
         if len(self._names) > MAX_COLUMNS:
             raise file.error(rows[0][0], f"{len(self._names):,} columns are beyond the limit of {MAX_COLUMNS:,}")
         columns = list(zip(*body))
@@ -53,7 +55,7 @@ class ListsCorpus(JsonCorpus):
 
     def _objects(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str], dict[str, Any]]]:
         for number, row_lines, cells in self._dialect.rows(self.file, lines):
-            if not any(cells) or cells == self._header or row_lines[0].startswith("sep="):
+            if not any(cells) or cells == self._header or number < self._start:
                 yield number, row_lines, {}
                 continue
             if len(cells) != len(self._names):
@@ -75,7 +77,7 @@ class ListsCorpus(JsonCorpus):
 def has_lists(file: TextFile, request: Request) -> bool:
     """Whether a table has a list of labels in each row, and a list of as many words; or, to be tagged, the words."""
     dialect, share = guess_dialect(file)
-    header, body = _split_header(dialect.sample(file), request)
+    _, header, body = _split_header(dialect.sample(file), request)
     names, columns = [fold_name(name) for name in header], list(zip(*body))
     if request.sequences and not request.labelled:
         like = request.like
@@ -105,20 +107,20 @@ def has_lists(file: TextFile, request: Request) -> bool:
     return longest > 3 and any(len({word for row in words for word in row}) > 1.5 * len(tags) for words in beside)
 
 
-def _split_header(rows: Sequence[Row], request: Request) -> tuple[list[str], list[list[str]]]:
-    """The header, which is empty if there is none, and the rows below that are as wide as the first."""
-    table = [cells for _, lines, cells in rows if not lines[0].startswith("sep=")]
-    table = [cells for cells in table if len(cells) == len(table[0])]
-    if not table:
-        return [], []
+def _split_header(rows: Sequence[Row], request: Request) -> tuple[int, list[str], list[list[str]]]:
+    """The line on which the table starts; its header, if it has one; and the rows below that are as wide."""
+    rows = [row for row in rows if not row[1][0].startswith("sep=")]
+    if not rows:
+        return 1, [], []
+    known = {*TOKEN_KEYS, *TAG_KEYS, *map(fold_name, request.like.names if request.like else ())}
+    bracketed = [any(map(_LIST.fullmatch, cells)) for _, _, cells in rows[:TITLE_ROWS]]
+    first = max(0, bracketed.index(True) - 1) if any(bracketed) and request.header is not False else 0
     has_header = request.header
     if has_header is None:
-        known = {*TOKEN_KEYS, *TAG_KEYS, *map(fold_name, request.like.names if request.like else ())}
-        bracketed = [any(map(_LIST.fullmatch, cells)) for cells in table[:2]]
-        has_header = bracketed == [False, True] or any(
-            fold_name(cell) in known and not cell.isdigit() for cell in table[0]
-        )
-    return (table[0], table[1:]) if has_header else ([], table)
+        named = any(fold_name(cell) in known and not cell.isdigit() for cell in rows[first][2])
+        has_header = not bracketed[first] and (named or any(bracketed))
+    table = [cells for _, _, cells in rows[first:] if len(cells) == len(rows[first][2])]
+    return (rows[first][0], table[0], table[1:]) if has_header else (rows[first][0], [], table)
 
 
 def _are_bracketed(cells: Sequence[str]) -> bool:

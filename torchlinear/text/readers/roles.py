@@ -44,7 +44,9 @@ def choose_columns(sample: Sample, request: Request) -> Schema:
         if request.sentence_column is not None:
             raise sample.file.error(sample.line, f"column {sentence} cannot also number the sentences; {_REMEDY}")
         sentence = None
-    if sentence is None and count_runs(sample.file) == 1 and not sample.has_ids:
+    if sentence is not None and request.sentence_column is None and _blank_lines_part(sample, sentence):
+        sentence = None
+    elif sentence is None and count_runs(sample.file) == 1 and not sample.has_ids:
         sentence = _unnamed_sentence_column(sample, [n for n in range(word) if n not in (label, *features)], request)
     if request.labelled and label in (word, *features):
         if sample.width == 1:
@@ -72,6 +74,14 @@ def _sentence_column(sample: Sample, request: Request) -> int | None:
     if sample.names and like.names:
         return sample.named([*names, fold_name(like.names[like.sentence])])
     return like.sentence if like.sentence < sample.grid.width and sample.width >= like.width - 1 else None
+
+
+def _blank_lines_part(sample: Sample, column: int) -> bool:
+    """Whether there are blank lines, and the sentence number changes only after one."""
+    rows = [sample.grid.split(line) for line in sample.file.head() if line != sample.header]
+    numbers = [row[column] if len(row) == sample.grid.width and any(row) else None for row in rows]
+    has_blank = any(any(row) and not any(below) for row, below in pairwise(rows))
+    return has_blank and all(before is None or after in (None, "", before) for before, after in pairwise(numbers))
 
 
 def _unnamed_sentence_column(sample: Sample, unused: Sequence[int], request: Request) -> int | None:
