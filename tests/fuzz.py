@@ -197,7 +197,7 @@ def saved_crfsuite_model(folder):
 
 
 def crfsuite(path, generator):
-    from torchlinear.pipeline.crfsuite import import_crfsuite
+    from torchlinear.pipeline.loading import import_crfsuite
 
     path.write_bytes(generator.choice([mutate, overwrite])(saved_crfsuite_model(path.parent), generator))
     import_crfsuite(path).predict([[list(token) for token in sentence] for sentence in SENTENCES])

@@ -19,6 +19,8 @@ FLOORS = {
     "forks": -1,
     "kernels": 0,
     "text": 0,
+    "store": 1,
+    "runtime": 2,
     "inference": 1,
     "models": 2,
     "training": 3,
@@ -55,7 +57,7 @@ def test_a_module_imports_only_from_lower_floors_or_its_own_folder_with_no_cycle
         folder = [*module.split("."), ""][1]
         for target in targets:
             package, other = [*target.split("."), ""][:2]
-            assert not (folder == "text" and package == "torch"), f"{module} imports torch"
+            assert not (folder in ("text", "store", "runtime") and package == "torch"), f"{module} imports torch"
             if package == "torchlinear" and other not in (folder, ""):  # the root loads nothing, and has the version
                 assert FLOORS.get(other, TOP) < FLOORS.get(folder, TOP + 1), f"{module} imports {target}"
     graphlib.TopologicalSorter(graph).prepare()

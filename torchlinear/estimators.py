@@ -25,8 +25,9 @@ except ModuleNotFoundError as error:
 
 from torchlinear.models.log_linear import LogLinear
 from torchlinear.models.sparse import SparseFeatures, SparseLinear
-from torchlinear.pipeline.options import Options
-from torchlinear.pipeline.tagger import Pinned, Sentences, Tagger
+from torchlinear.pipeline.tagger import Tagger
+from torchlinear.runtime.tagging import Pinned, Sentences
+from torchlinear.store.options import Options
 from torchlinear.text.features import FeatureSpec
 from torchlinear.text.metrics import evaluate
 from torchlinear.training.result import Result

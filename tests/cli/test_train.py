@@ -120,7 +120,7 @@ def test_a_model_is_trained_further_on_new_labels(chunks):
     [
         ("absent.txt", "", "absent.txt: no such file"),
         ("wnut", "", "did you mean wnut17"),
-        (".", "", "Is a directory"),
+        (".", "", "is a folder"),
         ("data", "a X O\nb X O\nc O\n", "data, line 3: expected 3 columns"),
         ("data", "\n# text = x\n\n", "data is empty"),
         ("data", "x,label\n1,a\nnan,b\n", "data, line 3: 'nan'"),
@@ -142,9 +142,10 @@ def test_a_model_is_trained_further_on_new_labels(chunks):
 )
 def test_bad_input_gets_one_line_and_spares_the_older_model(arguments, content, message):
     Path("data").write_text(content)
-    Path("m").write_bytes(b"older")
+    older = (Path(__file__).parents[1] / "pipeline/stored/crf.safetensors").read_bytes()
+    Path("m").write_bytes(older)
     assert message in refusal(f"train {arguments} -o m")
-    assert Path("m").read_bytes() == b"older"
+    assert Path("m").read_bytes() == older
 
 
 def test_the_output_is_checked_before_the_data_are_read(chunks):

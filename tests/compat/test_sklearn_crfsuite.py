@@ -233,9 +233,9 @@ def test_any_lengths_give_lists(both):
         ([[]], [[]], "nothing to train on"),
         ([[{"a": 1}], [{"a": 1}]], [["x"]], "only 1 entries"),
         ([[{"a": 1}, {"a": 1}]], [["x"]], "2 tokens and 1 labels"),
-        ([[{"a": 1}], [{"a": 1}, {"b": math.nan}]], [["x"], ["x", "y"]], "(?=.*sequence 1)(?=.*token 1)(?=.*'b')"),
-        ([[{"a": None}]], [["x"]], "(?=.*sequence 0)(?=.*token 0)(?=.*'a')"),
-        ([["word"]], [["x"]], "(?=.*sequence 0)(?=.*token 0)(?=.*'word')"),
+        ([[{"a": 1}], [{"a": 1}, {"b": math.nan}]], [["x"], ["x", "y"]], "(?=.*sentence 1)(?=.*token 1)(?=.*'b')"),
+        ([[{"a": None}]], [["x"]], "(?=.*sentence 0)(?=.*token 0)(?=.*'a')"),
+        ([["word"]], [["x"]], "(?=.*sentence 0)(?=.*token 0)(?=.*'word')"),
         ([[{"a": 1}]], [[1]], "must be a string"),
     ],
 )
@@ -315,3 +315,10 @@ def test_chunking_has_crfsuites_weights_and_objective(data_root):
     crf = CRF().fit(sequences, data.labels)
     assert crf.training_log_.featgen_num_features == 456_468
     assert loss(crf) == pytest.approx(12_887.2, rel=1e-3)
+
+
+def test_attributes_that_get_no_weight_because_they_are_negative_are_reported():
+    sequences, labels = [[{"v": -1.0, "w": "a"}, {"v": -3.0, "w": "b"}]] * 3, [["A", "B"]] * 3
+    with pytest.warns(UserWarning, match=r"1 of 3 attributes, such as 'v', got no weight.*min_freq=-math.inf"):
+        CRF(max_iterations=2).fit(sequences, labels)
+    assert ("v", "A") in CRF(max_iterations=2, min_freq=-math.inf).fit(sequences, labels).state_features_

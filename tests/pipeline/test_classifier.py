@@ -120,21 +120,21 @@ def test_further_training_takes_new_features_and_labels(options):
 
 def test_bad_input_is_named():
     classifier = tl.Classifier().fit(X, Y, trainer=trainer())
-    with pytest.raises(TypeError, match="label of example 0 must be a string"):
+    with pytest.raises(TypeError, match="example 0: the label must be a string"):
         classifier.fit(X, range(90))
     with pytest.raises(TypeError, match="inputs must be a list of examples"):
         classifier.predict("one text")
-    with pytest.raises(ValueError, match="label 'a' of example 1 is not among its candidates"):
+    with pytest.raises(ValueError, match="example 1: the label 'a' is not among its candidates"):
         classifier.fit(X[:2], ["a", "a"], candidates=[["a"], ["b"]])
-    with pytest.raises(ValueError, match="example 1 has the candidate 'z'"):
+    with pytest.raises(ValueError, match="example 1: training never met the candidate 'z'"):
         classifier.predict(X[:2], candidates=[["a"], ["z"]])
-    with pytest.raises(ValueError, match="candidates of example 0 must be one or more strings"):
+    with pytest.raises(ValueError, match="example 0: the candidates must be one or more strings"):
         classifier.predict(X[:1], candidates=[[]])
-    with pytest.raises(ValueError, match="no examples"):
+    with pytest.raises(ValueError, match="no labels to score"):
         classifier.evaluate([], [])
     with pytest.raises(ValueError, match="reference does not apply"):
         tl.Classifier(joint_features=joint, reference="a")
     with pytest.raises(ValueError, match="'naive_bayes' has no option 'joint_features'"):
         tl.Classifier("naive_bayes", joint_features=joint)
-    with pytest.raises(ValueError, match=r"for candidate 'b'.*example 1"):
+    with pytest.raises(ValueError, match=r"example 1: joint_features, for candidate 'b'"):
         tl.Classifier(joint_features=lambda x, c: {"f": math.nan if (x, c) == (1, "b") else 1}).fit([0, 1], ["a", "b"])

@@ -3,6 +3,7 @@ import itertools
 import mmap
 import os
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,9 +16,13 @@ from pytest import approx
 
 import torchlinear as tl
 from tests.pipeline.toy import entities, trainer, window
-from torchlinear.pipeline import batches, corpus, spill
-from torchlinear.pipeline.blocks import Block, Rows, distinct
+from torchlinear.pipeline import batches, spill
+from torchlinear.pipeline.blocks import Block
+from torchlinear.pipeline.dataset import Origins
+from torchlinear.text import chunks
+from torchlinear.text.examples import Example
 from torchlinear.text.features import Template
+from torchlinear.text.lexicon import distinct
 
 X, Y = entities()
 PAIRED = Template("U0:%x[0,0]\nU1:%x[-1,0]\nB1:%x[0,0]\nB\n")
@@ -34,8 +39,8 @@ def all_weights(tagger):
 def test_small_chunks_give_the_model_of_the_whole_corpus(kind, options, cache_dir, monkeypatch):
     weights = [1 + number % 3 for number in range(len(X))]
     whole = tl.Tagger(kind, **options).fit(X, Y, weights=weights, trainer=trainer(max_iter=3))
-    monkeypatch.setattr(corpus, "CHUNK_TOKENS", 20)
-    monkeypatch.setattr(batches, "CHUNK_SCORES", 200)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 20)
+    monkeypatch.setattr(batches, "BATCH_SCORES", 200)
     monkeypatch.setattr(spill, "_SEGMENT_BYTES", 1000)
     cut = tl.Tagger(kind, **options).fit(zip(X, Y), weights=weights, trainer=trainer(max_iter=3), cache_dir=cache_dir)
     assert all_weights(cut) == approx(all_weights(whole), abs=1e-4)
@@ -43,7 +48,7 @@ def test_small_chunks_give_the_model_of_the_whole_corpus(kind, options, cache_di
 
 
 def test_an_error_in_a_late_chunk_names_the_sentence_in_the_whole_corpus(monkeypatch):
-    monkeypatch.setattr(corpus, "CHUNK_TOKENS", 4)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 4)
     sentences = [[{"a": 1.0}]] * 30 + [[{"a": float("nan")}]]
     with pytest.raises(ValueError, match="30"):
         tl.Tagger().fit(sentences, [["O"]] * 31, trainer=trainer())
@@ -76,7 +81,7 @@ def test_tagging_reads_only_a_chunk_ahead():
     tagger, drawn = tl.Tagger(features="word").fit(X, Y, trainer=trainer()), itertools.count()
     endless = (X[next(drawn) % len(X)] for _ in itertools.count())
     assert list(itertools.islice(tagger.predict_stream(endless), len(X))) == tagger.predict(X)
-    assert next(drawn) <= corpus.CHUNK_TOKENS
+    assert next(drawn) <= chunks.CHUNK_TOKENS
 
 
 def numbered_blocks(shapes):
@@ -84,7 +89,7 @@ def numbered_blocks(shapes):
     blocks, first = [], 0
     for lengths in shapes:
         tokens = np.arange(first, first + sum(lengths))
-        blocks.append(Block((Rows.from_ids(tokens),), tokens, np.array(lengths)))
+        blocks.append(Block({"numbers": tokens}, tokens, np.array(lengths)))
         first += len(tokens)
     return blocks, first
 
@@ -98,27 +103,25 @@ SHAPES = st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=6), min_size=
 def test_shards_share_out_all_tokens_evenly(shapes, ranks):
     blocks, total = numbered_blocks(shapes)
     shares = [batches.shard(blocks, rank, ranks) for rank in range(ranks)]
-    assert [n for share in shares for block in share for n in block.rows[0].indices] == list(range(total))
+    assert [n for share in shares for block in share for n in block.columns["numbers"]] == list(range(total))
     for share in shares:
         assert abs(sum(len(block.labels) for block in share) - total / ranks) <= max(map(max, shapes))
 
 
-class Identity:
-    stateless = False
-
-    def tensors(self, rows):
-        return rows[0].indices
-
-    def scores_per_token(self):
-        return batches.CHUNK_SCORES // 10
+PASS_THROUGH = SimpleNamespace(
+    encoding=SimpleNamespace(collate=lambda columns, lengths: torch.from_numpy(columns["numbers"])),
+    head=SimpleNamespace(chained=True, scores_in_training=lambda encoding: batches.BATCH_SCORES // 10),
+    device=torch.device("cpu"),
+)
 
 
 @given(SHAPES, st.none() | st.integers(1, 5), st.booleans())
 def test_batches_hold_each_sequence_once_and_whole(shapes, size, held):
     blocks, total = numbered_blocks(shapes)
     found = []
-    device = torch.device("cpu") if held else None
-    cut = batches.Batches(Identity(), blocks, sequences=True, batch_size=size, seed=0, first=5, hold_on=device)
+    origins = Origins(sequences=True)
+    origins.add(chunks.Chunk([Example([])] * 30, sequences=True))
+    cut = batches.Batches(PASS_THROUGH, blocks, origins, batch_size=size, first=5, in_memory=held)
     for number, batch in enumerate(cut):
         assert batch.inputs.tolist() == batch.labels.tolist()
         assert size is None or len(batch.mask) <= size

@@ -3,8 +3,11 @@ import errno
 import json
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -14,7 +17,8 @@ from hypothesis import strategies as st
 
 import torchlinear as tl
 from tests.pipeline.toy import entities, trainer, window
-from torchlinear.pipeline import model_file
+from torchlinear.pipeline import kinds
+from torchlinear.store import model_file
 from torchlinear.text.features import Dicts, Function
 
 X, Y = entities(12)
@@ -44,7 +48,7 @@ def test_a_loaded_tagger_is_the_saved_one(kind):
     assert loaded.predict_marginals(unseen) == tagger.predict_marginals(unseen)
     assert loaded.describe() == tagger.describe()
     loaded.save("again")
-    assert model_file.read("again")[0] == model_file.read("model")[0]
+    assert model_file.read("again").description == model_file.read("model").description
     assert loaded.fit(X, Y, trainer=trainer(max_iter=3)).predict_marginals(unseen) == tagger.predict_marginals(unseen)
 
 
@@ -104,6 +108,24 @@ def test_a_failed_save_leaves_the_older_model(monkeypatch):
     assert Path("model").read_bytes() == older
 
 
+def read_parts(path):
+    stored = model_file.read(path)
+    return msgspec.to_builtins(stored.description), stored.arrays
+
+
+def write_parts(path, description, arrays):
+    """Write any content, with a right checksum."""
+    text = json.dumps(description)
+    metadata = {"torchlinear_format": "1", "description": text, "checksum": model_file.checksum(text, arrays)}
+    safetensors.numpy.save_file({name: np.require(a, requirements="C") for name, a in arrays.items()}, path, metadata)
+
+
+def test_a_file_and_its_description_open_without_torch(saved):
+    program = "import sys; from torchlinear.store import model_file; d = model_file.read(sys.argv[1]).description"
+    program += "; print(d.kind, 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program, saved / "memm"], text=True) == "memm False\n"
+
+
 def test_other_files_are_named_for_what_they_are(saved):
     safetensors.numpy.save_file({"a": np.zeros(1)}, "foreign")
     safetensors.numpy.save_file({"a": np.zeros(1)}, "newer", {"torchlinear_format": "2"})
@@ -141,17 +163,17 @@ def test_other_files_are_named_for_what_they_are(saved):
 )
 def test_inconsistent_arrays_are_refused_though_the_checksum_is_right(name, change, message):
     tl.Tagger(features="word", pairs="seen").fit(X, Y, trainer=trainer(max_iter=1)).save("model")
-    description, arrays = model_file.read("model")
+    description, arrays = read_parts("model")
     arrays[name] = change(arrays[name])
-    model_file.write("model", description, {key: array for key, array in arrays.items() if array is not None})
+    write_parts("model", description, {key: array for key, array in arrays.items() if array is not None})
     with pytest.raises(ValueError, match=f"model is damaged: .*{message}"):
         tl.load("model")
 
 
 def test_a_small_file_cannot_ask_for_a_huge_model(saved):
-    description, arrays = model_file.read(saved / "hashed")
+    description, arrays = read_parts(saved / "hashed")
     description["adapter"]["features"]["hash_size"] = description["options"]["hash_size"] = 2**30
-    model_file.write("model", description, arrays)
+    write_parts("model", description, arrays)
     with pytest.raises(ValueError, match="more than it holds"):
         tl.load("model")
 
@@ -196,7 +218,7 @@ ARRAY_CHANGES = st.sampled_from(
 @settings(max_examples=FUZZ_EXAMPLES)
 @given(st.data())
 def test_any_content_with_a_right_checksum_gives_a_working_model_or_a_clear_error(saved, data):
-    description, arrays = model_file.read(saved / data.draw(st.sampled_from(sorted(os.listdir(saved)))))
+    description, arrays = read_parts(saved / data.draw(st.sampled_from(sorted(os.listdir(saved)))))
     if data.draw(st.booleans()):
         name = data.draw(st.sampled_from(sorted(arrays)))
         arrays[name] = data.draw(ARRAY_CHANGES)(arrays[name])
@@ -206,7 +228,7 @@ def test_any_content_with_a_right_checksum_gives_a_working_model_or_a_clear_erro
             holder[key] = copy.deepcopy(data.draw(VALUES))
         else:
             del holder[key]
-    model_file.write("model", description, arrays)
+    write_parts("model", description, arrays)
     try:
         loaded = tl.load("model")
     except ValueError as error:
@@ -229,6 +251,6 @@ def places(value):
 
 def test_a_stored_option_outlives_a_change_of_its_default(saved, monkeypatch):
     before = tl.load(saved / "memm")
-    monkeypatch.setitem(type(before.adapter).defaults, "beam", 1)
+    monkeypatch.setitem(kinds.TAGGERS["memm"].defaults, "beam", 1)
     assert tl.Tagger("memm").options.beam == 1
     assert tl.load(saved / "memm").predict_marginals(X) == before.predict_marginals(X)

@@ -4,14 +4,16 @@ They were trained on the few sentences below. For a new kind, add a case and run
 writes only what is missing.
 """
 
+import gzip
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
 import torchlinear as tl
-from torchlinear.pipeline import model_file
+from torchlinear.store import model_file
 
 FOLDER = Path(__file__).parent / "stored"
 SENTENCES = [["Ada", "Lee", "met", "Bo"], ["Bo", "left", "Oslo"], ["met", "in", "Rome"]]
@@ -52,6 +54,44 @@ def test_a_stored_model_gives_its_stored_predictions(name):
     expected = json.loads((FOLDER / "predictions.json").read_text())[name]
     model = tl.load(FOLDER / f"{name}.safetensors", functions=FUNCTIONS.get(name, ()))
     assert predictions(model) == [(label, approx(probability, abs=1e-5)) for label, probability in expected]
+
+
+@pytest.fixture(scope="module")
+def pickles():
+    """Version 0.1.0 pickled these, with their predictions: the cases above, two estimators and an untrained tagger."""
+    return pickle.loads(gzip.decompress((FOLDER / "pickles-0.1.0.gz").read_bytes()))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_model_that_the_first_release_pickled_is_whole(name, pickles):
+    content, expected, description = pickles[name]
+    model = pickle.loads(content)
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert predictions(each) == [(label, approx(probability, abs=1e-5)) for label, probability in expected]
+        found = each.describe()
+        assert found["options"].items() >= description["options"].items()
+        assert found | {"options": None} == description | {"options": None}
+        assert each.result.iterations == description["training"]["iterations"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["estimator", "drop-in"])
+def test_an_estimator_that_the_first_release_pickled_predicts_and_trains_on(name, pickles):
+    content, inputs, expected = pickles[name]
+    estimator = pickle.loads(content)
+    assert estimator.predict(inputs) == expected
+    estimator.set_params(warm_start=True).fit(inputs, [["O", "O", "O", "B-X"], ["O", "B-X"]])
+    assert {"B-PER", "B-X"} <= set(estimator.classes_)
+
+
+def test_an_untrained_tagger_that_the_first_release_pickled_keeps_its_options(pickles):
+    tagger = pickle.loads(pickles["untrained"]).fit(SENTENCES, LABELS, trainer=tl.Trainer(run_dir=None, max_iter=2))
+    assert (tagger.kind, tagger.options.beam, tagger.options.scheme) == ("memm", 3, "bioes")
+
+
+def test_a_new_pickle_names_no_class_behind_the_model():
+    content = pickle.dumps(tl.load(FOLDER / "crf.safetensors"))
+    assert not [name for name in (b"encodings", b"heads", b"torchlinear.models", b"featurizer") if name in content]
 
 
 def store_missing():

@@ -156,7 +156,7 @@ def test_constraints_refuse_illegal_gold_labels_and_a_scheme_repairs_them():
     assert "I-LOC" not in tl.Tagger(scheme="bio").fit(sentences, labels, trainer=trainer(max_iter=1)).labels
     with pytest.raises(ValueError, match="constraints need span labels"):
         tl.Tagger(constraints=True).fit([["a"]], [["NN"]], trainer=trainer())
-    with pytest.raises(ValueError, match="sentence 0 cannot be put in scheme 'bio'"):
+    with pytest.raises(ValueError, match="sentence 0, token 0: 'NN' cannot be put in scheme 'bio'"):
         tl.Tagger(scheme="bio").fit([["a"]], [["NN"]], trainer=trainer())
 
 
@@ -174,7 +174,10 @@ def test_pinned_labels_condition_the_distribution(crf):
     assert_distribution(crf, normalised(kept), pinned=[pins])
     assert_entities(crf, normalised(kept), pinned=[pins])
     assert crf.predict([X[0], SENTENCE], pinned=[None, ["O"] * 4]) == [crf.tag(X[0]), ["O"] * 4]
-    for bad, message in [(["O"], "4 tokens and 1 pins"), (["O", "X", None, None], "token 1: 'X' is not a label")]:
+    for bad, message in [
+        (["O"], "4 tokens and 1 pins"),
+        (["O", "X", None, None], "token 1: the pin 'X' is not a label"),
+    ]:
         with pytest.raises(ValueError, match=message):
             crf.predict([SENTENCE], pinned=[bad])
 
@@ -354,15 +357,19 @@ def test_threads_share_a_tagger(crf):
         (
             {"sentences": [["a"], ["b", "c"]], "labels": [["O"], ["O"]]},
             ValueError,
-            "sentence 1 has 2 tokens and 1 labels",
+            "sentence 1: there are 2 tokens and 1 labels",
         ),
-        ({"sentences": ["a b"], "labels": [["O", "O"]]}, TypeError, "sentence 0 must be a list of tokens"),
+        ({"sentences": ["a b"], "labels": [["O", "O"]]}, TypeError, "sentence 0: a sentence must be a list of tokens"),
         ({"sentences": "a b", "labels": ["O", "O"]}, TypeError, "sentences must be a list of sentences"),
-        ({"sentences": [["a"]], "labels": ["O"]}, TypeError, "labels of sentence 0 must be a list"),
-        ({"sentences": [["a", "b"]], "labels": [["O", 1]]}, TypeError, "sentence 0, token 1 must be a string"),
+        ({"sentences": [["a"]], "labels": ["O"]}, TypeError, "sentence 0: the labels must be a list"),
+        (
+            {"sentences": [["a", "b"]], "labels": [["O", 1]]},
+            TypeError,
+            "sentence 0, token 1: the label must be a string",
+        ),
         ({"labels": None}, TypeError, "no labels were given"),
-        ({"weights": [1] * 39 + [math.nan]}, ValueError, "weight 39 must be a finite number"),
-        ({"weights": [-1] * 40}, ValueError, "weight 0 must be"),
+        ({"weights": [1] * 39 + [math.nan]}, ValueError, "sentence 39: the weight must be a finite number"),
+        ({"weights": [-1] * 40}, ValueError, "sentence 0: the weight must be"),
         ({"weights": [0] * 40}, ValueError, "every weight is 0"),
         ({"dev": (X, Y[1:])}, (ValueError), "in the dev data"),
         ({"dev": ([], [])}, ValueError, "dev data is empty"),
@@ -403,7 +410,7 @@ def test_bad_options_are_refused_before_any_data_is_read(kind, options, message)
 def test_misuse_in_prediction_is_named(crf):
     with pytest.raises(ValueError, match="not trained"):
         tl.Tagger().predict([["a"]])
-    with pytest.raises(TypeError, match="sentence 0 must be a list of tokens"):
+    with pytest.raises(TypeError, match="sentence 0: a sentence must be a list of tokens"):
         crf.predict(["Ada", "met", "Bo"])
     with pytest.raises(ValueError, match="k must be a whole number"):
         crf.predict_nbest(X, 0)
@@ -418,5 +425,4 @@ def test_one_sentence_is_tagged_with_the_weights_of_the_moment(options):
             weight.data = torch.randn(weight.shape, generator=generator)
         with tl.use_backend("reference"):
             expected = tagger.predict(X)
-        assert tagger.adapter.shortcut(X[0]) is not None
         assert list(map(tagger.tag, X)) == expected

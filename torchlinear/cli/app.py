@@ -52,9 +52,10 @@ def run(arguments: Sequence[str]) -> int:
         terminal.say(f"error: {error.filename}: {error.strerror}" if named else f"error: {error}")
     except (ValueError, TypeError) as error:
         terminal.say(f"error: {error}")
-    except MemoryError:
-        terminal.say("error: out of memory; --min-count, --hash-size and --cache-dir make training need less")
     except Exception as error:
+        if _is_out_of_memory(error):
+            terminal.say("error: out of memory; --min-count, --hash-size, --cache-dir or --batch-size can help")
+            return 1
         # Typer's class of usage errors has moved between its versions; their interface has not.
         if not hasattr(error, "format_message"):
             raise
@@ -63,6 +64,12 @@ def run(arguments: Sequence[str]) -> int:
     else:
         return status if isinstance(status, int) else 0
     return 1
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Torch has a class for it on GPUs, but on the CPU only a RuntimeError from its allocator.
+    from_torch = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and from_torch)
 
 
 @contextmanager

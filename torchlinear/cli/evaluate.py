@@ -1,8 +1,7 @@
 """`torchlinear evaluate`: scores of a model on a corpus, or of a file that has gold and predicted columns."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from itertools import tee
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,11 +16,11 @@ from torchlinear.text.readers.formats import guess_format
 from torchlinear.text.readers.lines import TextFile
 
 if TYPE_CHECKING:
+    from torchlinear.pipeline.classifier import Classifier
+    from torchlinear.pipeline.tagger import Tagger
     from torchlinear.text.metrics import Report, Scores
 
 CONFUSIONS_SHOWN = 10
-
-Judged = tuple[list[str], list[str], list[bool] | None]  # Gold labels, predicted labels, which words are unknown.
 
 
 def evaluate(
@@ -59,12 +58,10 @@ def evaluate(
     decimal: options.Decimal = None,
 ) -> None:
     """Score a model, with a report for each label and the main confusions. Columns default to those of training."""
-    from torchlinear.text.metrics import Scorer
-
     if test is None:
         file = TextFile(sources.source_of(first), encoding=encoding)
         corpus = _open_scored(file, format, label_column, predicted_column, header)
-        judged = _read_scored(corpus)
+        report = _score_columns(corpus, _scheme(corpus, scheme), strict)
     else:
         from torchlinear.pipeline.loading import load
 
@@ -83,35 +80,29 @@ def evaluate(
             decimal=decimal,
             **sources.reading_options(model),
         )
-        judged = _predict(model, corpus)
-    scorer = Scorer(scheme=scheme if corpus.sequences and scheme != "none" else None, strict=strict)
-    with sources.placing_errors(corpus):
-        for item in judged:
-            scorer.add(*item)
-    report = scorer.report()
+        report = _score_model(model, corpus, _scheme(corpus, scheme), strict)
     if as_json:
         terminal.write(terminal.json_line(report.as_dict(details=True) | {"macro_f1": report.macro_f1}))
     else:
         _show(report, "tokens" if corpus.sequences else "examples")
 
 
-def _predict(model: Any, corpus: Corpus) -> Iterator[Judged]:
-    records, ahead = tee(sources.items(corpus))
-    counts: Counter[str] = Counter()
-    for record, predicted in zip(records, model.predict_stream(record.input for record in ahead)):
-        if corpus.sequences:
-            counts.update(record.label)
-            yield record.label, predicted, [not known for known in model.known(record.input)]
-        else:
-            counts[record.label] += 1
-            yield [record.label], [predicted], None
-    known_labels = set(model.labels)
-    strange = Counter({label: count for label, count in counts.items() if label not in known_labels})
-    if strange.total() > counts.total() / 20:
+def _scheme(corpus: Corpus, flag: str) -> str | None:
+    return flag if corpus.sequences and flag != "none" else None
+
+
+def _score_model(model: "Tagger | Classifier", corpus: Corpus, scheme: str | None, strict: bool) -> "Report":
+    from torchlinear.runtime.prediction import prepare_all, score
+
+    report = score(model.parts, prepare_all(model.parts, sources.examples_of(corpus)), scheme=scheme, strict=strict)
+    known = set(model.labels)
+    strange = Counter({label: scores.gold for label, scores in report.by_label.items() if label not in known})
+    if strange.total() > report.tokens / 20:
         terminal.note(
-            f"{corpus.file.name}: {strange.total():,} of {counts.total():,} gold labels are not among the model's, "
+            f"{corpus.file.name}: {strange.total():,} of {report.tokens:,} gold labels are not among the model's, "
             f"such as {quote(strange.most_common(1)[0][0])}; is the label column right?"
         )
+    return report
 
 
 def _open_scored(
@@ -141,13 +132,18 @@ def _open_scored(
     return read(file, feature_columns=[gold], text_columns=[gold], label_column=predicted, **shared)
 
 
-def _read_scored(corpus: Corpus) -> Iterator[Judged]:
+def _score_columns(corpus: Corpus, scheme: str | None, strict: bool) -> "Report":
+    from torchlinear.text.chunks import Chunk
+    from torchlinear.text.metrics import Scorer
+
+    scorer = Scorer(scheme=scheme, strict=strict)
     gold_labels, predicted_labels = set[str](), set[str]()
-    for record in sources.items(corpus):
+    for number, record in enumerate(sources.examples_of(corpus)):
         gold, predicted = (record.input, record.label) if corpus.sequences else ([record.input], [record.label])
         gold_labels.update(gold)
         predicted_labels.update(predicted)
-        yield gold, predicted, None
+        with Chunk([record], sequences=corpus.sequences, start=number):
+            scorer.add(gold, predicted)
     if len(gold_labels & predicted_labels) < min(len(gold_labels), len(predicted_labels)) / 2 or (
         len(gold_labels) > 10 * len(predicted_labels) + 50
     ):
@@ -155,6 +151,7 @@ def _read_scored(corpus: Corpus) -> Iterator[Judged]:
             f"{corpus.file.name}: columns {corpus.schema.inputs[0]} and {corpus.schema.label} have few labels in "
             "common, so they cannot be gold and predicted; give --label-column and --predicted-column, or a model"
         )
+    return scorer.report()
 
 
 def _show(report: "Report", unit: str) -> None:

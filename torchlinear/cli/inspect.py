@@ -27,6 +27,7 @@ def inspect(
 ) -> None:
     """Show a model's options, size, transitions and strongest features, or explain one prediction."""
     from torchlinear.pipeline.loading import load
+    from torchlinear.text.chunks import Chunk
 
     if explain is not None and explain_file is not None:
         raise ValueError("--explain and --explain-file each name the input to explain; give one of them")
@@ -45,8 +46,8 @@ def inspect(
         if sources.SCHEMA_KEY in overview["metadata"] and reading["like"] is not None:
             overview["metadata"][sources.SCHEMA_KEY] = sources.describe(reading["like"])
         return _show_overview(overview)
-    record = next(sources.items(corpus))
-    with sources.placing_errors(corpus, [record]):
+    record = next(sources.examples_of(corpus))
+    with Chunk([record], sequences=corpus.sequences):
         explained = model.explain(record.input)
     pairs = zip(record.input, explained) if corpus.sequences else [(record.input, explained)]
     explanations = [_explanation(*pair) for pair in pairs]

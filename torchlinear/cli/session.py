@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count, tee
@@ -18,15 +18,20 @@ from torchlinear.cli import sources, terminal
 from torchlinear.cli.building import ModelChoice
 from torchlinear.cli.terminal import percent
 from torchlinear.pipeline import selection
+from torchlinear.pipeline.classifier import Classifier
 from torchlinear.pipeline.loading import load
+from torchlinear.pipeline.tagger import Tagger
+from torchlinear.store.opening import is_model
 from torchlinear.text.errors import quote
+from torchlinear.text.examples import Example
+from torchlinear.text.files import check_writable
 from torchlinear.text.readers import Corpus
 from torchlinear.training.distributed import Ranks
-from torchlinear.training.files import check_writable
 from torchlinear.training.run_folder import CHECKPOINT
 from torchlinear.training.solvers.base import Solver
 
 DEFAULT_FOLDS = 5
+_RUN_FILES = (CHECKPOINT, "options.json", "versions.json", "metrics.jsonl", "result.json")
 _SCORES = ("accuracy", "unknown_accuracy", "precision", "recall", "f1")
 
 
@@ -52,6 +57,11 @@ class Job:
     logged: bool
     cache_dir: Path | None
 
+    @property
+    def selects(self) -> bool:
+        """Whether it cross-validates, or searches for a penalty."""
+        return self.folds is not None or len(self.l1) > 1 or len(self.l2) > 1
+
 
 def run(job: Job) -> int:
     """Do the job, alone or as one of torchrun's processes, and return the exit status."""
@@ -64,24 +74,23 @@ def run(job: Job) -> int:
         if job.dev is not None:
             given = {name: job.reading[name] for name in ("format", "encoding", "label_column", "header", "decimal")}
             held_out = sources.open_corpus(job.dev, "dev", like=corpus.schema, sequences=corpus.sequences, **given)
-            dev = [(record.input, record.label) for record in sources.items(held_out)], None
+            dev = list(sources.examples_of(held_out)), None
         if ranks.leader:
             terminal.say(f"Reading {corpus.file.name} as {sources.describe(corpus.schema)}")
         penalty = {name: values[0] for name, values in (("l1", job.l1), ("l2", job.l2)) if values}
         report: dict[str, Any] = {}
-        with sources.placing_errors(corpus):
-            if job.folds is not None or len(job.l1) > 1 or len(job.l2) > 1:
-                report, penalty = _select(job, model, corpus, dev, penalty)
-            if job.output is not None:
-                run_dir = ranks.on_leader(lambda: _run_folder(job))
-                trainer = model.make_trainer(
-                    job.solver, **penalty, **job.training, patience=job.patience, run_dir=run_dir
-                )
-                pairs, weights = _stream(corpus, loaded=bool(report))
-                further = job.continue_from is not None
-                model.fit(pairs, trainer=trainer, dev=dev, weights=weights, warm_start=further, cache_dir=job.cache_dir)
-                ranks.on_leader(lambda: model.save(job.output))
-                report = _outcome(job, model, trainer, time.perf_counter() - started) | report
+        examples: Iterable[Example] = sources.examples_of(corpus)
+        if job.selects:
+            examples = list(examples)
+            report, penalty = _select(job, model, examples, dev, penalty)
+        if job.output is not None:
+            run_dir = ranks.on_leader(lambda: _run_folder(job))
+            trainer = model.make_trainer(job.solver, **penalty, **job.training, patience=job.patience, run_dir=run_dir)
+            examples, weights = _with_weights(examples, corpus)
+            further = job.continue_from is not None
+            model.fit(examples, trainer=trainer, dev=dev, weights=weights, warm_start=further, cache_dir=job.cache_dir)
+            ranks.on_leader(lambda: model.save(job.output))
+            report = _outcome(job, model, trainer, time.perf_counter() - started) | report
         if ranks.leader:
             terminal.write(terminal.json_line(report)) if job.as_json else _show(report)
     signal = model.result and model.result.signal
@@ -94,6 +103,8 @@ def _process_group(device: str) -> Iterator[str]:
     if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "RANK" not in os.environ or dist.is_initialized():
         yield device
         return
+    if device.startswith("cuda:") and int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
+        raise ValueError(f"--device {device} would put all processes on one card; with --device cuda each has its own")
     if device.startswith("cuda") and torch.cuda.is_available():
         device = f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if device == "cuda" else device
         torch.cuda.set_device(device)
@@ -109,19 +120,29 @@ def _process_group(device: str) -> Iterator[str]:
 def _check(job: Job, processes: int) -> None:
     """Refuse now what would fail, or do harm, after the training."""
     if job.output is not None:
-        check_writable(job.output)
-        for source in (job.source, job.dev, job.model.template, *job.model.gazetteers):
-            if source and job.output.exists() and os.path.exists(source) and job.output.samefile(source):
-                raise ValueError(
-                    f"{job.output} is one of the inputs, and the model would replace it; choose another -o"
-                )
+        _check_output(job, job.output)
     if job.source == "-" and processes > 1:
         raise ValueError("every process reads the whole corpus, so it cannot come from standard input; name a file")
     if job.continue_from is not None:
         if given := job.model.given():
             raise ValueError(f"--continue-from keeps the model's own options; leave out {', '.join(given)}")
-        if job.folds is not None or len(job.l1) > 1 or len(job.l2) > 1:
+        if job.selects:
             raise ValueError("cross-validation and search train from nothing, so they cannot go with --continue-from")
+
+
+def _check_output(job: Job, output: Path) -> None:
+    check_writable(output)
+    for source in (job.source, job.dev, job.model.template, *job.model.gazetteers):
+        if source and output.exists() and os.path.exists(source) and output.samefile(source):
+            raise ValueError(f"{output} is one of the inputs, and the model would replace it; choose another -o")
+    if output.exists() and output.stat().st_size and not is_model(output):
+        raise ValueError(f"{output} exists and is not a model, and the model would replace it; choose another -o")
+    folders = {"--run-dir": job.run_dir or (Path("runs") if job.logged else None), "--cache-dir": job.cache_dir}
+    for flag, folder in folders.items():
+        if folder is not None and folder.resolve().is_relative_to(output.resolve()):
+            raise ValueError(f"{output} cannot be both the model and a folder of {flag} {folder}; choose another -o")
+    if job.run_dir is not None and output.resolve() in [(job.run_dir / name).resolve() for name in _RUN_FILES]:
+        raise ValueError(f"{output} is one of the files of --run-dir {job.run_dir}; choose another -o")
 
 
 def _open(job: Job, device: str) -> tuple[Any, Corpus]:
@@ -133,34 +154,27 @@ def _open(job: Job, device: str) -> tuple[Any, Corpus]:
     return job.model.build(corpus, device), corpus
 
 
-def _stream(corpus: Corpus, *, loaded: bool) -> tuple[Any, Any]:
-    """The (input, label) pairs and their weights, read as training asks for them unless they are in memory."""
-    if loaded:
-        return zip(corpus.inputs, corpus.labels), corpus.weights
-    records, weights = sources.items(corpus), None
-    if corpus.schema.format == "crfsuite":
-        records, again = tee(records)
-        weights = (record.weight for record in again)
-    return ((record.input, record.label) for record in records), weights
+def _with_weights(examples: Iterable[Example], corpus: Corpus) -> tuple[Iterable[Example], Iterable[float] | None]:
+    """A checkpoint of a run on a CRFsuite file has the weights in its checksum, also where they are all 1."""
+    if corpus.schema.format != "crfsuite":
+        return examples, None
+    examples, again = tee(examples)
+    return examples, (example.weight for example in again)
 
 
 def _select(
-    job: Job, model: Any, corpus: Corpus, dev: Any, penalty: dict[str, float]
+    job: Job, model: Tagger | Classifier, examples: list[Example], dev: Any, penalty: dict[str, float]
 ) -> tuple[dict[str, Any], dict[str, float]]:
     """Cross-validate one penalty, or search among several. Returns the findings and the penalty to train with."""
-    if not corpus.inputs:
-        raise ValueError(f"{corpus.file.name} is empty: it holds no sentence or example")
     trainer = model.make_trainer(job.solver, **penalty, **{**job.training, "resume": False}, run_dir=None)
     folds = DEFAULT_FOLDS if job.folds is None else job.folds
-    shared = {"folds": folds, "trainer": trainer, "weights": corpus.weights, "seed": trainer.seed}
+    shared: dict[str, Any] = {"folds": folds, "trainer": trainer, "seed": trainer.seed}
     if len(job.l1) > 1 or len(job.l2) > 1:
         held_out = dev if job.folds is None else None
-        found = selection.search(
-            model, corpus.inputs, corpus.labels, l1=job.l1 or [0.0], l2=job.l2 or [0.0], dev=held_out, **shared
-        )
+        found = selection.search(model, examples, l1=job.l1 or [0.0], l2=job.l2 or [0.0], dev=held_out, **shared)
         best = {"l1": found.l1, "l2": found.l2}
         return {"search": {**best, "metric": found.metric, "rows": found.rows}}, best
-    scores = selection.cross_validate(model, corpus.inputs, corpus.labels, **shared)
+    scores = selection.cross_validate(model, examples, **shared)
     columns = {
         name: [fold[name] for fold in scores] for name in _SCORES if all(f.get(name) is not None for f in scores)
     }

@@ -2,11 +2,8 @@
 
 import difflib
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from torchlinear.text.datasets import loading
@@ -18,11 +15,11 @@ from torchlinear.text.readers.corpus import cell_text
 from torchlinear.text.readers.lines import Source, TextFile
 
 if TYPE_CHECKING:
-    from torchlinear.pipeline.predictor import Predictor
+    from torchlinear.pipeline.classifier import Classifier
+    from torchlinear.pipeline.tagger import Tagger
 
 SCHEMA_KEY = "columns"
 _KIND_NAMES = {"text": "text", "categorical": "categories", "numeric": "numbers"}
-_ITEM_NUMBER = re.compile(r"\b(?:sentence|example|sequence(?= \d+, token)) (\d+)")
 
 
 class _NamedCorpus(Corpus):
@@ -79,16 +76,15 @@ def open_corpus(argument: str | Source, split: str, **options: Any) -> Corpus:
     return corpus
 
 
-def reading_options(model: "Predictor") -> dict[str, Any]:
+def reading_options(model: "Tagger | Classifier") -> dict[str, Any]:
     """The options of `read` that make a file fit a trained model."""
-    from torchlinear.pipeline.tagger import Tagger
     from torchlinear.text.features import Dicts, WordNgrams
 
-    sequences = isinstance(model, Tagger)
+    sequences, featurizer = model.options.sequences, model.parts.featurizer
     stored = model.metadata.get(SCHEMA_KEY)
     like = Schema.from_dict(stored) if isinstance(stored, dict) and "format" in stored else None
     if like is None:  # Trained from Python, or imported: its features tell what it takes.
-        sources = getattr(getattr(model.adapter, "featurizer", None), "sources", [])
+        sources = [] if featurizer is None else featurizer.sources
         if any(isinstance(source, Dicts) for source in sources):
             like = Schema("crfsuite" if sequences else "csv")
         elif len(sources) == 1 and isinstance(sources[0], WordNgrams) and sources[0].column == 0:
@@ -114,8 +110,8 @@ def describe(schema: Schema) -> str:
     return f"{schema.format}: {parts}" if parts else schema.format
 
 
-def items(corpus: Corpus) -> Iterator[Example]:
-    """The records that hold data. A corpus without any is an error."""
+def examples_of(corpus: Corpus) -> Iterator[Example]:
+    """The examples that hold data. A corpus without any is an error."""
     empty = True
     for record in corpus.records():
         if record.input is not None:
@@ -123,21 +119,3 @@ def items(corpus: Corpus) -> Iterator[Example]:
             yield record
     if empty:
         raise ValueError(f"{corpus.file.name} is empty: it holds no sentence or example")
-
-
-@contextmanager
-def placing_errors(corpus: Corpus, batch: Sequence[Example] | None = None) -> Iterator[None]:
-    """Add the file and the line to an error that counts sentences or examples: those of `batch`, or of the corpus."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        message = str(error)
-        if message.startswith((corpus.file.name, "in the dev data")) or not (found := _ITEM_NUMBER.search(message)):
-            raise
-        records = batch if batch is not None else items(corpus) if corpus.file.repeatable else ()
-        record = next(islice(records, int(found[1]), None), None)
-        if record is None:
-            raise ValueError(f"{corpus.file.name}: {message}") from error
-        if batch is not None:  # Its number within a batch would mislead.
-            message = message.replace(found[0], f"this {found[0].split()[0]}", 1)
-        raise corpus.file.error(record.line, message) from error

@@ -49,7 +49,7 @@ def tag(
     if source == "-" and sys.stdin.isatty():
         terminal.note("reading standard input; end it with Ctrl-D")
     writer.corpus = sources.open_corpus(
-        _Patient(sys.stdin.buffer, writer.flush) if source == "-" else source,  # type: ignore[arg-type]
+        _FlushingInput(sys.stdin.buffer, writer.flush) if source == "-" else source,  # type: ignore[arg-type]
         "test",
         format=format,
         encoding=encoding,
@@ -66,8 +66,8 @@ def tag(
     writer.flush()
 
 
-class _Patient:
-    """A stream that has what was read so far answered before it waits for more, so a pipe gets each answer at once."""
+class _FlushingInput:
+    """Standard input, which calls a function before each read. Flushing there gives a pipe prompt answers."""
 
     name = "standard input"
 
@@ -107,9 +107,7 @@ class _Writer:
         if not batch:
             return
         filled = [record for record in batch if record.input is not None]
-        inputs = [record.input for record in filled]
-        with sources.placing_errors(self.corpus, filled):
-            answers = self._tag(inputs) if self.corpus.sequences else self._classify(inputs)
+        answers = self._tag(filled) if self.corpus.sequences else self._classify(filled)
         if self._as_json:
             terminal.write("".join(terminal.json_line({"line": r.line, **a}) for r, a in zip(filled, answers)))
             return
@@ -117,11 +115,11 @@ class _Writer:
         texts = (self.corpus.annotate(r, () if r.input is None else next(columns), self._names) for r in batch)
         terminal.write("".join(texts))
 
-    def _tag(self, sentences: list[Any]) -> list[dict[str, Any]]:
+    def _tag(self, sentences: list[Example]) -> list[dict[str, Any]]:
         answers: list[dict[str, Any]] = [{} for _ in sentences]
         if self._as_json:
             for answer, sentence in zip(answers, sentences):
-                words = [token[0] if isinstance(token, tuple) else token for token in sentence]
+                words = [token[0] if isinstance(token, tuple) else token for token in sentence.input]
                 answer |= {"tokens": words} if all(isinstance(word, str) for word in words) else {}
         if self._confidence:
             for answer, pairs in zip(answers, self._model.predict_confidence(sentences)):
@@ -129,7 +127,7 @@ class _Writer:
         else:
             for answer, labels in zip(answers, self._model.predict_stream(sentences)):
                 answer["labels"] = labels
-        if self._as_json and self._model.adapter.data_scheme is not None:
+        if self._as_json and self._model.parts.code.data_scheme is not None:
             for answer, entities in zip(answers, self._model.predict_entities(sentences)):
                 answer["entities"] = [_entity(entity, answer.get("tokens")) for entity in entities]
         if self._nbest:
@@ -137,7 +135,7 @@ class _Writer:
                 answer["nbest"] = [{"labels": labels, "probability": share} for labels, share in ranked]
         return answers
 
-    def _classify(self, examples: list[Any]) -> list[dict[str, Any]]:
+    def _classify(self, examples: list[Example]) -> list[dict[str, Any]]:
         answers = []
         for ranked in self._model.predict_nbest(examples, self._nbest or 1):
             answer = {"label": ranked[0][0], "probability": ranked[0][1]}

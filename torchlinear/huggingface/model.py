@@ -24,7 +24,8 @@ from torchlinear.models.softmax import Softmax
 from torchlinear.models.transitions import Transitions
 from torchlinear.networks import pretrained, windows
 from torchlinear.networks.pieces import WordSplitter
-from torchlinear.pipeline.entities import Entity, find_entities
+from torchlinear.pipeline.entities import find_entities
+from torchlinear.text.labels.posterior import Entity
 from torchlinear.text.schemes import allowed_transitions
 
 Answer = TypeVar("Answer")

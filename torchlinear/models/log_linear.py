@@ -17,7 +17,8 @@ from torchlinear.inference.losses import softmax_losses, token_losses
 from torchlinear.inference.targets import LossOptions, is_soft, read_targets
 from torchlinear.kernels import lattice, ops, rows
 from torchlinear.kernels.rows import IGNORE
-from torchlinear.models.base import Model
+from torchlinear.models.base import Model, count_weights
+from torchlinear.models.sparse import SparseLinear
 
 
 class LogLinear(Model):
@@ -36,6 +37,17 @@ class LogLinear(Model):
         if reference is not None and not 0 <= reference < num_labels:
             raise ValueError(f"reference must be a label from 0 to {num_labels - 1}, not {reference}")
         self.reference = reference
+
+    @property
+    def num_weights(self) -> int:
+        """The number of trainable weights. A `SparseLinear`'s for the reference label stay 0, and are not counted."""
+        own = sum(weight.numel() for weight in self.parameters(recurse=False) if weight.requires_grad)
+        count, linear = own + sum(map(count_weights, self.children())), self.encoder
+        if self.reference is None or not isinstance(linear, SparseLinear) or not linear.weight.requires_grad:
+            return count
+        outputs = linear.pair_outputs
+        fixed = linear.num_attributes if outputs is None else int((outputs == self.reference).sum())
+        return count - fixed - (linear.bias is not None)
 
     def forward(self, inputs: Any, mask: Tensor | None = None) -> Categorical:
         """Return the distribution over labels, with batch shape [B]."""

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from torchlinear.models.emissions import check_smoothing, log_shares
 from torchlinear.models.hmm import HMM, TransitionProbabilities
+from torchlinear.models.transitions import Table
 from torchlinear.text.spelling import SuffixTree
 
 # A tag that a row never had is impossible there if it is this much less likely than the best one.
@@ -127,7 +128,7 @@ class TnT(HMM):
         smoothing: float,
         suffix_smoothing: float | str,
         transition_smoothing: float | str,
-        constraints: Tensor | None,
+        constraints: Table | None,
     ) -> None:
         # Under constraints every word must admit every tag, or a sentence could be left with no legal path.
         prune = constraints is None
@@ -135,7 +136,7 @@ class TnT(HMM):
         super().__init__(2 * num_tags, emissions)
         if constraints is not None:
             tags = torch.arange(2 * num_tags + 1) // 2
-            constraints = constraints[tags][:, tags]
+            constraints = torch.as_tensor(constraints)[tags][:, tags]
         self.order = order
         self.transitions = CountedTransitions(2 * num_tags, order, constraints, transition_smoothing)
 

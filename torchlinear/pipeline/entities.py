@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -12,17 +11,9 @@ from torchlinear.inference.distribution import Distribution
 from torchlinear.inference.spans import Span
 from torchlinear.kernels.rows import IGNORE
 from torchlinear.text import schemes
+from torchlinear.text.labels.posterior import Entity
 
 Labels = frozenset[int]
-
-
-class Entity(NamedTuple):
-    """Positions `start` to `end` - 1 and no others are one entity of this `type`, with this `probability`."""
-
-    start: int
-    end: int
-    type: str
-    probability: float
 
 
 @torch.no_grad()

@@ -1,17 +1,25 @@
 """Looking inside a trained model: its size, its weights by name, and what led to one prediction."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchlinear.models.base import count_weights
 from torchlinear.models.sparse import SparseLinear
 from torchlinear.models.transitions import Transitions
-from torchlinear.pipeline.adapter import Adapter
-from torchlinear.pipeline.feature_adapter import FeatureAdapter
+from torchlinear.pipeline.batches import Batches
+from torchlinear.pipeline.dataset import Dataset
 from torchlinear.pipeline.growth import weight_pairs
+from torchlinear.pipeline.parts import Parts
+from torchlinear.text.chunks import Chunk, cut
+from torchlinear.text.examples import Example
+from torchlinear.text.features import Featurizer
+from torchlinear.text.streams import Examples
 from torchlinear.training.expectations import feature_expectations
 
 __all__ = ["Contribution", "Explanation", "FeatureExpectations"]
@@ -50,96 +58,98 @@ class FeatureExpectations(NamedTuple):
     nll: float
 
 
-def sizes(adapter: Adapter) -> dict[str, int]:
+def sizes(parts: Parts) -> dict[str, int]:
     """The numbers of weights, of those that are not 0, of known words and, if it has them, of attributes."""
     found = {
-        "weights": count_weights(adapter.model),
-        "nonzero_weights": sum(int(value.count_nonzero()) for value in adapter.model.parameters()),
-        "words": len(adapter.lexicon.words),
+        "weights": count_weights(parts.model),
+        "nonzero_weights": sum(int(value.count_nonzero()) for value in parts.model.parameters()),
+        "words": len(parts.lexicon.words),
     }
-    return found | {"attributes": sum(adapter.vocabulary_sizes())} if isinstance(adapter, FeatureAdapter) else found
+    if parts.featurizer is not None:
+        found["attributes"] = parts.featurizer.num_attributes + parts.featurizer.num_paired
+    return found
 
 
-def feature_weights(adapter: Adapter, top: int | None) -> dict[tuple[str, str], float]:
+def feature_weights(parts: Parts, top: int | None) -> dict[tuple[str, str], float]:
     """See `Predictor.feature_weights`."""
     if top is not None and top < 0:
         raise ValueError(f"top must be at least 0, got {top}")
-    adapter, encoders = _linear_parts(adapter)
+    featurizer, encoders = _named_features(parts)
     entries: list[tuple[str, str, float]] = []
     for number, encoder in enumerate(encoders):
         weights = encoder.weight.detach().flatten().cpu()
         chosen = weights.abs().argsort(descending=True, stable=True)[: int(weights.count_nonzero())][:top]
         attributes, outputs = weight_pairs(encoder)[chosen].unbind(1)
-        names = adapter.featurizer.names(attributes.numpy(), paired=number == 1)
-        labels = _output_names(adapter, encoder)
+        names = featurizer.names(attributes.numpy(), paired=number == 1)
+        labels = _output_names(parts, encoder)
         entries += zip(names, map(labels.__getitem__, outputs.tolist()), weights[chosen].tolist())
     entries.sort(key=lambda entry: -abs(entry[2]))
     return {(name, label): weight for name, label, weight in entries[:top]}
 
 
-def expectations(adapter: Adapter, batches: Iterable[Any]) -> FeatureExpectations:
+def expectations(parts: Parts, examples: Examples) -> FeatureExpectations:
     """See `Predictor.expectations`."""
-    adapter, encoders = _linear_parts(adapter)
-    report = feature_expectations(adapter.model, batches)
+    featurizer, encoders = _named_features(parts)
+    report = feature_expectations(parts.model, _encode_labelled(parts, examples))
     found: dict[tuple[str, str], tuple[float, float]] = {}
 
-    def add(parameter: str, keys: Iterable[tuple[str, str]], chosen: Any = ...) -> None:
+    def add(parameter: str, keys: Iterable[tuple[str, str]], chosen: Tensor | EllipsisType = ...) -> None:
         if parameter in report.empirical:
             means = (table[parameter].cpu()[chosen].flatten().tolist() for table in (report.empirical, report.expected))
             found.update(zip(keys, zip(*means)))
 
-    for name, module in adapter.model.named_modules():
+    for name, module in parts.model.named_modules():
         if isinstance(module, SparseLinear):
             attributes, outputs = weight_pairs(module).unbind(1)
-            names = adapter.featurizer.names(attributes.numpy(), paired=encoders.index(module) == 1)
-            labels = _output_names(adapter, module)
+            names = featurizer.names(attributes.numpy(), paired=encoders.index(module) == 1)
+            labels = _output_names(parts, module)
             add(f"{name}.weight", zip(names, map(labels.__getitem__, outputs.tolist())))
             add(f"{name}.bias", ((INTERCEPT, label) for label in labels))
         elif isinstance(module, Transitions):
-            runs = (_run_names(adapter, run) for run in module.free.nonzero().tolist())
+            runs = (_run_names(parts, run) for run in module.free.nonzero().tolist())
             add(f"{name}.weight", ((" -> ".join(run[:-1]) + " ->", run[-1]) for run in runs), module.free)
     ranked = sorted(found.items(), key=lambda entry: -abs(entry[1][0] - entry[1][1]))
     return FeatureExpectations(dict(ranked), report.entropy, report.nll)
 
 
-def transition_table(adapter: Adapter) -> Tensor | None:
+def transition_table(parts: Parts) -> Tensor | None:
     """The model's transition scores [K+1,K+1] or [K+1,K+1,K+1], if it has any over its labels."""
-    transitions = getattr(adapter.model, "transitions", None)
-    if not callable(transitions) or adapter.states is not None:
+    transitions = getattr(parts.model, "transitions", None)
+    if not callable(transitions) or parts.code.state_names != parts.code.names:
         return None
     table: Tensor = transitions().detach().cpu()
     return table
 
 
-def transition_weights(adapter: Adapter) -> dict[tuple[str, ...], float]:
+def transition_weights(parts: Parts) -> dict[tuple[str, ...], float]:
     """See `Tagger.transition_weights`."""
-    table = transition_table(adapter)
+    table = transition_table(parts)
     if table is None:
         return {}
     places = (table.isfinite() & (table != 0)).nonzero()
     weights = table[places.unbind(1)]
     order = weights.abs().argsort(descending=True, stable=True)
-    return {_run_names(adapter, run): weight for run, weight in zip(places[order].tolist(), weights[order].tolist())}
+    return {_run_names(parts, run): weight for run, weight in zip(places[order].tolist(), weights[order].tolist())}
 
 
-def contributions(adapter: Adapter, item: Any, path: Sequence[int]) -> list[list[Contribution]]:
+def contributions(parts: Parts, item: object, path: Sequence[int]) -> list[list[Contribution]]:
     """For each token of a sentence (or for one example), the terms of the score of its label in `path`."""
-    adapter, encoders = _linear_parts(adapter)
-    count = len(adapter.labels)
+    featurizer, encoders = _named_features(parts)
+    count = len(parts.code.names)
     found: list[list[Contribution]] = [[] for _ in path]
-    for number, (encoder, rows) in enumerate(zip(encoders, _observed(adapter, item))):
-        tokens = adapter.featurizer.explain(item, paired=number == 1)
+    for number, (encoder, rows) in enumerate(zip(encoders, _observed(parts, item))):
+        tokens = featurizer.explain(item, paired=number == 1)
         for terms, token, observed, label, previous in zip(found, tokens, rows, path, [count, *path]):
             output = previous * count + label if encoder.paired else label
-            suffix = f" after {[*adapter.labels, START][previous]}" if encoder.paired else ""
+            suffix = f" after {[*parts.code.names, START][previous]}" if encoder.paired else ""
             known = [entry for entry in token if entry[2] >= 0 and observed]
             terms += [Contribution(name + suffix, value, _weight(encoder, at, output)) for name, value, at in known]
             if encoder.bias is not None:
                 terms.append(Contribution(INTERCEPT, 1.0, float(encoder.bias.detach()[output])))
-    if (table := transition_table(adapter)) is not None and path:
+    if (table := transition_table(parts)) is not None and path:
         order = table.dim() - 1
         padded = [count] * order + [*path, count]
-        names = [START] * order + [adapter.labels[label] for label in path] + [STOP]
+        names = [START] * order + [parts.code.names[label] for label in path] + [STOP]
         for at in range(len(path) + 1):
             run = slice(at, at + order + 1)
             found[min(at, len(path) - 1)].append(
@@ -148,32 +158,49 @@ def contributions(adapter: Adapter, item: Any, path: Sequence[int]) -> list[list
     return [sorted((term for term in terms if term.weight), key=lambda t: -abs(t.value * t.weight)) for terms in found]
 
 
-def _observed(adapter: FeatureAdapter, item: Any) -> list[list[bool]]:
-    """For each matrix, which tokens the model sees features of: CMM+ hides some."""
-    if adapter.options.joint_features is not None:
+def _observed(parts: Parts, item: object) -> list[list[bool]]:
+    """For each column, which tokens the model sees features of: CMM+ hides some."""
+    if not parts.options.sequences:
         return [[True]]
-    return [(rows.offsets[1:] > rows.offsets[:-1]).tolist() for rows in adapter.rows([item])]
+    columns = parts.encoding.encode(Chunk([Example(item)], sequences=True))
+    return [(np.diff(columns[name].offsets) > 0).tolist() for name in ("features", "paired") if name in columns]
 
 
-def _linear_parts(adapter: Adapter) -> tuple[FeatureAdapter, list[SparseLinear]]:
-    encoders = [module for module in adapter.model.modules() if isinstance(module, SparseLinear)]
-    if not isinstance(adapter, FeatureAdapter) or not encoders:
-        raise ValueError(f"a {adapter.options.kind!r} model has probabilities, not weights of named features")
-    return adapter, encoders
+def _named_features(parts: Parts) -> tuple[Featurizer, list[SparseLinear]]:
+    encoders = [module for module in parts.model.modules() if isinstance(module, SparseLinear)]
+    if parts.featurizer is None or not encoders:
+        raise ValueError(f"a {parts.options.kind!r} model has probabilities, not weights of named features")
+    return parts.featurizer, encoders
 
 
-def _run_names(adapter: Adapter, run: Sequence[int]) -> tuple[str, ...]:
+def _encode_labelled(parts: Parts, examples: Examples) -> Batches:
+    """Labelled data as batches, without changing the model's vocabulary or labels."""
+    dataset, code = Dataset(examples), copy.deepcopy(parts.code)
+    for chunk in cut(examples, sequences=examples.sequences):
+        states, allowed = code.learn(chunk)
+        open_ended = allowed is not None and all(example.allowed for example in chunk.examples)
+        if (new := code.names[len(parts.code.names) :]) and not (open_ended and parts.options.joint_features):
+            raise ValueError(f"the label {new[0]!r} did not occur in training, so the model has no features for it")
+        if allowed is not None and allowed.indices.max() >= (most := parts.encoding.num_outputs):
+            raise ValueError(f"an example has more candidates than the {most} that those in training had at most")
+        with chunk:
+            dataset.add(chunk, parts.encoding.encode(chunk), states, allowed)
+    dataset.finish()
+    return Batches(parts, dataset.blocks, dataset.origins)
+
+
+def _run_names(parts: Parts, run: Sequence[int]) -> tuple[str, ...]:
     """The labels of an entry of a transition table."""
     ends = [START] * (len(run) - 1) + [STOP]
-    return tuple(adapter.labels[label] if label < len(adapter.labels) else end for label, end in zip(run, ends))
+    return tuple(parts.code.names[label] if label < len(parts.code.names) else end for label, end in zip(run, ends))
 
 
-def _output_names(adapter: Adapter, encoder: SparseLinear) -> list[str]:
-    if adapter.options.joint_features is not None:
+def _output_names(parts: Parts, encoder: SparseLinear) -> list[str]:
+    if parts.options.joint_features is not None:
         return [""]
     if encoder.paired:
-        return [f"{previous} -> {label}" for previous in [*adapter.labels, START] for label in adapter.labels]
-    return adapter.labels
+        return [f"{previous} -> {label}" for previous in [*parts.code.names, START] for label in parts.code.names]
+    return parts.code.names
 
 
 def _weight(encoder: SparseLinear, attribute: int, output: int) -> float:

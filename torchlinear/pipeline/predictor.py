@@ -1,11 +1,9 @@
-"""What `Tagger` and `Classifier` share: training, saving, and looking inside."""
+"""What `Tagger` and `Classifier` share: training, saving, pickling, and looking inside."""
 
 import copy
 import json
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -13,12 +11,14 @@ import torch
 from torch import nn
 
 from torchlinear.models.base import count_weights
-from torchlinear.pipeline import inspection, model_file, storing
-from torchlinear.pipeline.adapter import Adapter
-from torchlinear.pipeline.batches import Batches, shard
-from torchlinear.pipeline.corpus import Corpus, labelled
-from torchlinear.pipeline.options import Options
-from torchlinear.training.distributed import Ranks
+from torchlinear.pipeline import fitting, inspection, old_pickles, storing
+from torchlinear.pipeline.kinds import kind_of, resolve
+from torchlinear.pipeline.parts import Parts
+from torchlinear.store import model_file
+from torchlinear.store.options import Options, Task
+from torchlinear.text.errors import naming_data
+from torchlinear.text.examples import Example
+from torchlinear.text.streams import Examples
 from torchlinear.training.result import Result
 from torchlinear.training.solvers.base import Solver
 from torchlinear.training.trainer import Trainer
@@ -26,7 +26,7 @@ from torchlinear.training.trainer import Trainer
 Dev = tuple[Any, ...] | Callable[[Any], dict[str, float]]
 
 
-class Predictor(ABC):
+class Predictor:
     """A model with all that it needs to take strings and return strings.
 
     Attributes:
@@ -35,31 +35,33 @@ class Predictor(ABC):
         result: the outcome of the last `fit` in this process, or None.
     """
 
-    _sequences: ClassVar[bool]
-    _span_scheme: str | None = None  # What to train in if the data turns out to be words with BIO labels.
+    _task: ClassVar[Task]
 
     def __init__(
-        self,
-        adapter: type[Adapter],
-        kind: str,
-        given: Mapping[str, Any],
-        device: torch.device | str,
-        metadata: Mapping[str, Any] | None,
+        self, kind: str, given: Mapping[str, object], device: torch.device | str, metadata: Mapping[str, Any] | None
     ) -> None:
-        self._options = Options.resolve(kind, adapter.defaults, given)
-        self.metadata = dict(metadata or {})
+        unset = {name for name, value in given.items() if value is None or (name == "features" and value == "auto")}
+        self._options = resolve(self._task, kind, {name: given[name] for name in given if name not in unset})
+        if unset >= {"features", "scheme", "constraints"} and not self._options.tag_dictionary:
+            self._options = self._options.replace(scheme_for_words=kind_of(self._options).scheme_for_words)
+        self.metadata = _checked_metadata(dict(metadata or {}))
         self.device = _checked_device(device)
         self.result: Result | None = None
-        self._adapter_type = adapter
-        self._adapter: Adapter | None = None
-        self._training: dict[str, Any] = {}
-        _check_metadata(self.metadata)
-        adapter(self._options)  # Checks the features and settings before any data is read.
+        self._parts: Parts | None = None
+        fitting.new_encoding(self._options)  # Checks the features before any data is read.
+
+    @classmethod
+    def _of(cls, parts: Parts, metadata: dict[str, Any]) -> Self:
+        """A predictor around a trained model."""
+        predictor = cls.__new__(cls)
+        predictor._options, predictor._parts, predictor.device = parts.options, parts, parts.device
+        predictor.metadata, predictor.result = _checked_metadata(metadata), None
+        return predictor
 
     @property
     def options(self) -> Options:
         """The constructor's arguments with the defaults filled in, after training those that depend on the data too."""
-        return self._options if self._adapter is None else self._adapter.options
+        return self._options if self._parts is None else self._parts.options
 
     @property
     def kind(self) -> str:
@@ -67,21 +69,18 @@ class Predictor(ABC):
         return self.options.kind
 
     @property
-    def adapter(self) -> Adapter:
-        """The part that encodes inputs for this kind of model. Those with named features have a `featurizer`."""
-        if self._adapter is None:
+    def parts(self) -> Parts:
+        """The trained encoding, label code and head. An encoding of named features has a `featurizer`."""
+        if self._parts is None:
             raise ValueError(f"this {type(self).__name__} is not trained; call fit first, or load a saved model")
-        return self._adapter
+        return self._parts
+
+    adapter = parts  # Its name in version 0.1.0.
 
     @property
     def model(self) -> nn.Module:
         """The trained torch module."""
-        return self.adapter.model
-
-    @property
-    def labels(self) -> list[str]:
-        """The labels that can be predicted, in the order in which training met them."""
-        return list(self.adapter.labels)
+        return self.parts.model
 
     @property
     def num_weights(self) -> int:
@@ -91,33 +90,30 @@ class Predictor(ABC):
     def to(self, device: torch.device | str) -> Self:
         """Move the model to a device, where it trains and predicts from now on."""
         self.device = _checked_device(device)
-        if self._adapter is not None:
-            self._adapter.model.to(self.device)
+        if self._parts is not None:
+            self._parts.to(self.device)
         return self
 
     def make_trainer(self, solver: Solver | None = None, **options: Any) -> Trainer:
         """A `Trainer` with these arguments, and this kind's solver and penalty where they are not given."""
-        return Trainer(solver, **options).with_defaults(**self._adapter_type(self._options).training_defaults())
+        return kind_of(self._options).complete(Trainer(solver, **options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one safetensors file, for `torchlinear.load`. A failure leaves an older file as it was.
 
         Under `torch.distributed` every rank has the same model: call this on one of them.
         """
-        _check_metadata(self.metadata)
-        description, arrays = storing.flatten(self.adapter)
-        extra = {"task": self._task, "training": self._training, "metadata": self.metadata}
-        model_file.write(path, {**extra, **description}, arrays)
+        model_file.write(path, storing.store(self.parts, _checked_metadata(self.metadata)))
 
     def describe(self) -> dict[str, Any]:
         """The options, labels and size of the model, and how it was trained, as a JSON object."""
         return {
             "task": self._task,
             "kind": self.kind,
-            "options": storing.stored_options(self.adapter),
-            "labels": self.labels,
-            **inspection.sizes(self.adapter),
-            "training": copy.deepcopy(self._training),
+            "options": storing.stored_options(self.parts.options),
+            "labels": list(self.parts.code.labels),
+            **inspection.sizes(self.parts),
+            "training": copy.deepcopy(self.parts.training),
             "metadata": copy.deepcopy(self.metadata),
         }
 
@@ -126,7 +122,7 @@ class Predictor(ABC):
 
         A feature that also looks at the previous label has a label such as "DT -> NN". A joint feature has "".
         """
-        return inspection.feature_weights(self.adapter, top)
+        return inspection.feature_weights(self.parts, top)
 
     def expectations(
         self, inputs: Iterable[Any], labels: Iterable[Any] | None = None, *, candidates: Iterable[Any] | None = None
@@ -136,147 +132,67 @@ class Predictor(ABC):
         On the training data the two means are equal at an optimum without a penalty: the maximum-entropy view.
         `candidates` is for a classifier. This takes gradients, so other threads must not do the same meanwhile.
         """
-        adapter, blocks = self.adapter, []
-        if candidates is not None and self._sequences:
+        sequences = self.options.sequences
+        if candidates is not None and sequences:
             raise ValueError("candidates are for a classifier; a tagger has none")
-        corpus = Corpus(
-            inputs,
-            labels,
-            sequences=self._sequences,
-            candidates=candidates,
-            known_labels=adapter.labels,
-            scheme=self.options.scheme,
-        )
-        open_ended = candidates is not None and self.options.joint_features is not None
-        for chunk in corpus:
-            if (new := corpus.labels[len(adapter.labels) :]) and not open_ended:
-                raise ValueError(f"the label {new[0]!r} did not occur in training, so the model has no features for it")
-            blocks.append(adapter.block(chunk))
-        return inspection.expectations(
-            adapter, Batches(adapter, blocks, sequences=self._sequences, batch_size=None, seed=0)
-        )
+        return inspection.expectations(self.parts, Examples(inputs, labels, sequences=sequences, allowed=candidates))
 
     def __repr__(self) -> str:
-        size = "untrained" if self._adapter is None else f"{len(self.labels)} labels, {self.num_weights:,} weights"
+        size = "untrained"
+        if self._parts is not None:
+            size = f"{len(self._parts.code.labels)} labels, {self.num_weights:,} weights"
         return f"{type(self).__name__}({self.kind!r}, {size})"
 
-    def _prepare_training(
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickle holds the model's file, and so names none of the classes behind it.
+        if self._parts is None:
+            return vars(self)
+        content = model_file.to_bytes(storing.store(self._parts, {}))
+        return vars(self) | {"_parts": (content, self._parts.encoding.functions())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = old_pickles.convert(state, self._task) if "_adapter" in state else state
+        vars(self).update(state)
+        if state["_parts"] is not None:
+            content, functions = state["_parts"]
+            self._parts = storing.restore(model_file.read(content), functions).to(self.device)
+
+    def _fit(
         self,
-        inputs: Iterable[Any],
-        labels: Iterable[Any] | None,
+        examples: Examples,
         trainer: Trainer | None,
         dev: Dev | None,
         warm_start: bool,
-        cache_dir: str | os.PathLike[str] | None,
-        columns: Mapping[str, Any],
-    ) -> Callable[[Mapping[str, Any]], None]:
-        """Encode the data, and return a function that trains from the present weights, with changes to the trainer.
-
-        Nothing of this object changes before a training run has ended without error.
-        """
+        cache_dir: fitting.Folder | None,
+    ) -> Self:
+        """Train. Nothing of this object changes before the run has ended without error."""
         if not isinstance(trainer, Trainer | None):
             raise TypeError(f"trainer must be a Trainer, such as Trainer(LBFGS(), l2=0.1), got {trainer!r}")
-        _check_metadata(self.metadata)
-        further = warm_start and self._adapter is not None
-        adapter = copy.deepcopy(self.adapter) if further else self._adapter_type(self._options)
-        chosen = (trainer or Trainer()).with_defaults(**adapter.training_defaults())
-        assert chosen.solver is not None
-        held_out = None if dev is None or callable(dev) else self._read_dev(dev)
-        corpus = Corpus(
-            inputs,
-            labels,
-            sequences=self._sequences,
-            known_labels=adapter.labels,
-            lexicon=adapter.lexicon,
-            scheme=adapter.options.scheme,
-            order=adapter.options.order if self._sequences else 0,
-            data_scheme=adapter.data_scheme,
-            cache_dir=cache_dir,
-            **columns,
-        )
-        try:
-            if self._span_scheme and not further and corpus.opens_with_words_in_bio():
-                corpus.scheme = self._span_scheme
-                adapter.options = replace(adapter.options, scheme=self._span_scheme, constraints=True)
-            blocks = adapter.extend(corpus) if further else adapter.learn(corpus)
-        finally:
-            corpus.close()
-        adapter.labels, adapter.data_scheme = corpus.labels, corpus.data_scheme
-        adapter.model.to(self.device).eval()
+        _checked_metadata(self.metadata)
+        trainer = kind_of(self._options).complete(trainer or Trainer())
+        dev_examples = None if dev is None or callable(dev) else self._read_dev(dev)
+        start = self._parts if warm_start and self._parts is not None else self._options
+        problem = fitting.set_up(start, examples, trainer, self.device, cache_dir)
+        in_training = copy.copy(self)
+        in_training._parts = problem.parts
+        result = fitting.train(problem, trainer, partial(dev, in_training) if callable(dev) else dev_examples)
+        self._parts, self.result = problem.parts, result
+        return self
 
-        ranks = Ranks(self.device, together=chosen.distributed)
-        identity: dict[str, Any] = {"kind": self.kind, **storing.stored_options(adapter)}
-        if ranks.size > 1 or chosen.run_dir is not None:
-            identity["vocabulary"] = storing.vocabulary_checksum(adapter)
-        tokens = sum(len(block.labels) for block in blocks)
-        if len(set(ranks.gather(json.dumps([identity, tokens])))) > 1:
-            raise ValueError(
-                "the ranks have different data or options; give each the whole corpus, and fit shares it out"
-            )
-        share = shard(blocks, ranks.rank, ranks.size)
-        sizes = ranks.gather(sum(len(block.lengths) for block in share))
-        batches = Batches(
-            adapter,
-            share,
-            sequences=self._sequences,
-            first=sum(sizes[: ranks.rank]),
-            batch_size=chosen.solver.batch_size,
-            seed=chosen.seed,
-            hold_on=self.device if cache_dir is None else None,
-        )
-        trained = copy.copy(self)
-        trained._adapter = adapter
-        score = None if held_out is None else trained._dev_scorer(held_out)
-        if callable(dev):
-            score = partial(_ask_user, dev, trained)
-
-        def train(changes: Mapping[str, Any]) -> None:
-            run = chosen.replace(**changes)
-            result = run.fit(adapter.model, batches, score=score, label_names=trained._state_names(), metadata=identity)
-            self._adapter, self.result, self._training = adapter, result, storing.summary(run, result, tokens)
-
-        return train
-
-    def _read_dev(self, dev: Sequence[Any]) -> list[tuple[Any, ...]]:
-        most = 2 if self._sequences else 3
-        if not isinstance(dev, tuple) or not 2 <= len(dev) <= most:
+    def _read_dev(self, dev: tuple[Any, ...]) -> list[Example]:
+        sequences = self.options.sequences
+        if not isinstance(dev, tuple) or not 2 <= len(dev) <= (2 if sequences else 3):
             raise TypeError(f"dev must be a tuple (inputs, labels) or a function, got a {type(dev).__name__}")
-        try:
-            items = list(labelled(dev[0], dev[1], sequences=self._sequences, candidates=dev[2] if dev[2:] else None))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"in the dev data: {error}") from error
-        if not (any(len(item[0]) for item in items) if self._sequences else items):
+        with naming_data(fitting.DEV_DATA):
+            examples = list(Examples(dev[0], dev[1], sequences=sequences, allowed=dev[2] if dev[2:] else None))
+        if not any(not sequences or len(example.input) for example in examples):
             raise ValueError("the dev data is empty; pass dev=None to train without")
-        return items
-
-    @property
-    def _task(self) -> str:
-        return "tagger" if self._sequences else "classifier"
-
-    def _state_names(self) -> list[str]:
-        """The label of each of the model's states."""
-        labels, states = self.adapter.labels, self.adapter.states
-        return labels if states is None else [labels[state] for state in states]
-
-    def _on_device(self, value: Any) -> Any:
-        if self.device.type == "cpu":
-            return value
-        return tuple(map(self._on_device, value)) if isinstance(value, tuple) else value.to(self.device)
-
-    @abstractmethod
-    def _dev_scorer(self, items: list[tuple[Any, ...]]) -> Callable[[nn.Module], dict[str, float]]:
-        """Encode (input, label, candidates) items once, and return what scores the model on them, main score first."""
-
-
-def find_kind(kind: object, kinds: Mapping[str, type[Adapter]]) -> type[Adapter]:
-    """The adapter of a kind."""
-    if not isinstance(kind, str) or kind not in kinds:
-        raise ValueError(f"kind must be one of {', '.join(kinds)}, got {kind!r}")
-    return kinds[kind]
-
-
-def _ask_user(function: Callable[[Any], dict[str, float]], predictor: Predictor, model: nn.Module) -> dict[str, float]:
-    return function(predictor)
+        return examples
 
 
 def _checked_device(device: torch.device | str) -> torch.device:
@@ -289,8 +205,9 @@ def _checked_device(device: torch.device | str) -> torch.device:
     return found
 
 
-def _check_metadata(metadata: Mapping[str, Any]) -> None:
+def _checked_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     try:
         json.dumps(metadata, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise TypeError(f"metadata must hold only what JSON can: {error}") from error
+    return metadata

@@ -4,7 +4,6 @@ A search encodes each fold once and goes from the strongest penalty to the weake
 of the one before (Friedman, Hastie and Tibshirani 2010, "Regularization paths for generalized linear models").
 """
 
-import copy
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,14 +13,19 @@ from typing import Any
 
 import numpy as np
 
+from torchlinear.pipeline import fitting
 from torchlinear.pipeline.classifier import Classifier
-from torchlinear.pipeline.corpus import labelled
+from torchlinear.pipeline.inspection import sizes
+from torchlinear.pipeline.kinds import kind_of
 from torchlinear.pipeline.tagger import Tagger
+from torchlinear.runtime.prediction import evaluate, prepare_all
+from torchlinear.text.examples import Example
+from torchlinear.text.streams import Examples
 from torchlinear.training.trainer import Trainer
 
 __all__ = ["SearchResult", "cross_validate", "search"]
 
-_Items = list[tuple[Any, ...]]
+_Examples = list[Example]
 
 
 @dataclass(frozen=True)
@@ -89,39 +93,48 @@ def _strengths(name: str, values: Iterable[float]) -> list[float]:
     return sorted(set(map(float, listed)), reverse=True)
 
 
-def _read(estimator: Tagger | Classifier, inputs: Any, labels: Any, weights: Iterable[float] | None) -> _Items:
-    return list(labelled(inputs, labels, sequences=isinstance(estimator, Tagger), weights=weights))
+def _read(
+    estimator: Tagger | Classifier, inputs: Iterable[Any], labels: Iterable[Any] | None, weights: Iterable[float] | None
+) -> _Examples:
+    return list(Examples(inputs, labels, sequences=estimator.options.sequences, weights=weights))
 
 
-def _folds(estimator: Tagger | Classifier, items: _Items, folds: int, seed: int) -> Iterator[tuple[_Items, _Items]]:
+def _folds(
+    estimator: Tagger | Classifier, items: _Examples, folds: int, seed: int
+) -> Iterator[tuple[_Examples, _Examples]]:
     if not isinstance(folds, int) or not 2 <= folds <= len(items):
         raise ValueError(f"folds must be from 2 to the {len(items)} sentences or examples, got {folds!r}")
     order = np.random.default_rng(seed).permutation(len(items)).tolist()
     if isinstance(estimator, Classifier):
-        order.sort(key=lambda at: items[at][1])
+        order.sort(key=lambda at: items[at].label)
     for fold in range(folds):
         held = set(order[fold::folds])
         yield [item for at, item in enumerate(items) if at not in held], [items[at] for at in sorted(held)]
 
 
 def _runs(
-    estimator: Tagger | Classifier, train: _Items, test: _Items, trainer: Trainer | None, grid: list[dict[str, float]]
+    estimator: Tagger | Classifier,
+    train: _Examples,
+    test: _Examples,
+    trainer: Trainer | None,
+    grid: list[dict[str, float]],
 ) -> Iterator[tuple[dict[str, Any], dict[str, float]]]:
     """For each change to the trainer in turn, the scores on `test` and the size of the run."""
-    fitted = copy.copy(estimator)
-    inputs, labels, weights = zip(*train)
-    quiet = (trainer or Trainer()).replace(run_dir=None, resume=False)
-    columns = {"weights": None if weights[0] is None else weights}
-    run = fitted._prepare_training(inputs, labels, quiet, None, False, None, columns)
+    quiet = kind_of(estimator.options).complete(trainer or Trainer()).replace(run_dir=None, resume=False)
+    examples = Examples(train, sequences=estimator.options.sequences)
+    problem = fitting.set_up(estimator._options, examples, quiet, estimator.device)
+    chunks = list(prepare_all(problem.parts, test))
     for changes in grid:
-        run(changes)
-        assert fitted.result is not None
-        if fitted.result.signal == signal.SIGINT:
+        result = fitting.train(problem, quiet.replace(**changes))
+        if result.signal == signal.SIGINT:
             raise KeyboardInterrupt
-        if fitted.result.signal is not None:
-            raise SystemExit(128 + fitted.result.signal)
-        size = {"iterations": fitted.result.iterations, "nonzero_weights": fitted.describe()["nonzero_weights"]}
-        yield fitted.evaluate([item[:2] for item in test]), size
+        if result.signal is not None:
+            raise SystemExit(128 + result.signal)
+        size: dict[str, float] = {
+            "iterations": result.iterations,
+            "nonzero_weights": sizes(problem.parts)["nonzero_weights"],
+        }
+        yield evaluate(problem.parts, chunks), size
 
 
 def _means(scores: Sequence[dict[str, Any]]) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """Errors and notices about a user's data. An error carries its place as fields, so no code has to read a message."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
@@ -39,16 +41,31 @@ class InputError(ValueError):
         self.cause, self.example, self.token, self.origin, self.noun = cause, example, token, origin, noun
         self.data: str | None = None
 
-    def __str__(self) -> str:
+    @property
+    def place(self) -> str:
+        """Where the error is, in words; empty if that is not known."""
         if self.origin is not None:
-            return f"{self.origin}: {self.cause}"
+            return str(self.origin)
         numbered = ((self.noun, self.example), ("token", self.token))
         place = ", ".join(f"{name} {number}" for name, number in numbered if number is not None)
-        return ": ".join(part for part in (self.data and f"in {self.data}", place, self.cause) if part)
+        return ": ".join(filter(None, (self.data and f"in {self.data}", place)))
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.place, self.cause)))
 
 
 class InputTypeError(InputError, TypeError):
     """Data of the wrong type."""
+
+
+@contextmanager
+def naming_data(name: str) -> Iterator[None]:
+    """Say in an `InputError` which data it is about."""
+    try:
+        yield
+    except InputError as error:
+        error.data = name
+        raise
 
 
 class ReadingNotice(UserWarning):

@@ -178,7 +178,7 @@ class DataSize:
         self.tokens += int(tokens.sum())
         if checksum:
             parts = (batch.inputs, batch.labels, batch.mask, batch.weights, batch.label_sets or (), batch.options)
-            self.checksum = _checksum(parts, self.checksum)
+            self.checksum = checksum_of(parts, self.checksum)
 
     @classmethod
     def summed(cls, sizes: Iterable["DataSize"]) -> "DataSize":
@@ -186,16 +186,18 @@ class DataSize:
         return cls(*map(sum, zip(*(vars(size).values() for size in sizes))))
 
 
-def _checksum(value: object, running: int, depth: int = 0) -> int:
+def checksum_of(value: object, running: int, depth: int = 0) -> int:
     """CRC-32 of the numbers and strings in `value`. Of an object it reads the public attributes, not the caches."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided:
             sparse = value.to_sparse_coo().coalesce()
-            return _checksum((sparse.indices(), sparse.values()), running, depth)
+            return checksum_of((sparse.indices(), sparse.values()), running, depth)
         return zlib.crc32(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, running)
     if isinstance(value, np.ndarray):
         return (
-            _checksum(value.tolist(), running, depth) if value.dtype.hasobject else zlib.crc32(value.tobytes(), running)
+            checksum_of(value.tolist(), running, depth)
+            if value.dtype.hasobject
+            else zlib.crc32(value.tobytes(), running)
         )
     if value is None or isinstance(value, str | bytes | int | float):
         return zlib.crc32(ascii(value).encode(), running)
@@ -213,5 +215,5 @@ def _checksum(value: object, running: int, depth: int = 0) -> int:
         ]
         depth += 1
     for part in parts:
-        running = _checksum(part, running, depth)
+        running = checksum_of(part, running, depth)
     return running

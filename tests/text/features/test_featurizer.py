@@ -141,15 +141,15 @@ def test_explain_shows_unknown_attributes_too():
 @pytest.mark.parametrize(
     ("chunk", "message"),
     [
-        (["a sentence"], "sequence 10: expected a list of tokens, got 'a sentence'; split it"),
+        (["a sentence"], "sentence 10: expected a list of tokens, got 'a sentence'; split it"),
         ("text", "expected a list of sentences"),
-        ([[("a", "b")], [("a", "b"), ("c",)]], r"sequence 11, token 1: \('c',\) does not have the columns"),
-        ([[("a", "b"), "cd"]], "sequence 10, token 1: 'cd' does not have the columns"),
-        ([["a"]], "sequence 10, token 0: the features read column 1"),
-        ([[("a", "b"), ("c", 2)]], "sequence 10, token 1: column 1 should be a string, got 2"),
-        ([[("a", ["b"])]], "sequence 10, token 0: column 1 should be a string"),
-        ([[{"w": "a"}]], "sequence 10, token 0: these features read a string or a tuple"),
-        ([[None]], "sequence 10, token 0: these features read"),
+        ([[("a", "b")], [("a", "b"), ("c",)]], r"sentence 11, token 1: \('c',\) does not have the columns"),
+        ([[("a", "b"), "cd"]], "sentence 10, token 1: 'cd' does not have the columns"),
+        ([["a"]], "sentence 10, token 0: the features read column 1"),
+        ([[("a", "b"), ("c", 2)]], "sentence 10, token 1: column 1 should be a string, got 2"),
+        ([[("a", ["b"])]], "sentence 10, token 0: column 1 should be a string"),
+        ([[{"w": "a"}]], "sentence 10, token 0: these features read a string or a tuple"),
+        ([[None]], "sentence 10, token 0: these features read"),
     ],
 )
 def test_bad_input_names_its_place(chunk, message):

@@ -71,7 +71,7 @@ def test_arrays_are_values_beside_named_features():
     ],
 )
 def test_bad_values_name_sequence_token_and_key(token, message):
-    with pytest.raises((TypeError, ValueError), match=f"sequence 2, token 1: {message}"):
+    with pytest.raises((TypeError, ValueError), match=f"sentence 2, token 1: {message}"):
         Featurizer().fit([[[{"a": 1}]], [[], [{"a": 1}, token]]])
 
 
@@ -93,7 +93,7 @@ def test_functions_see_the_sentence_and_their_errors_get_a_place():
     assert values(lambda text: text.split(), ["a b a"], sequences=False) == [{"a": 2, "b": 1}]
     with pytest.raises(ZeroDivisionError) as caught:
         values(previous, [["a"], ["b", ""]])
-    assert caught.value.__notes__ == ["in the feature function previous, at sequence 1, token 1"]
+    assert caught.value.__notes__ == ["in the feature function previous, at sentence 1, token 1"]
 
 
 def test_gazetteer_marks_every_match_within_a_sentence():

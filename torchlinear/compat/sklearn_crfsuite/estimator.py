@@ -17,11 +17,13 @@ from torchlinear.compat.sklearn_crfsuite.algorithms import trainer_options
 from torchlinear.compat.sklearn_crfsuite.metrics import flat_accuracy_score
 from torchlinear.compat.sklearn_crfsuite.tagger import CRFsuiteTagger, items_of, load_tagger
 from torchlinear.compat.sklearn_crfsuite.training_log import HeldOut, LoggedSolver, TrainingLog
-from torchlinear.pipeline.corpus import labelled
-from torchlinear.pipeline.streams import check_iterable
-from torchlinear.pipeline.tagger import Pinned, Sentences, Tagger
+from torchlinear.models.sparse import SparseLinear
+from torchlinear.pipeline.tagger import Tagger
+from torchlinear.runtime.tagging import Pinned, Sentences
+from torchlinear.text.errors import naming_data
 from torchlinear.text.features import Dicts
-from torchlinear.training.files import check_writable
+from torchlinear.text.files import check_writable
+from torchlinear.text.streams import Examples, check_list
 from torchlinear.training.trainer import Trainer
 
 __all__ = ["CRF"]
@@ -123,7 +125,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         """
         if (X_dev is None) != (y_dev is None):
             raise ValueError("held-out data needs both X_dev and y_dev; pass both or neither")
-        check_iterable("y", y, "a list of label sequences")
+        check_list("y", y, "a list of label sequences")
         options, log = trainer_options(self.get_params(deep=False)), TrainingLog(self.verbose)
         if self.trainer_cls is not None:
             warnings.warn("trainer_cls is not used; see verbose and training_log_", stacklevel=2)
@@ -136,6 +138,8 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         tagger = self._tagger_to_train()
         tagger.fit(_sequences(X), y, trainer=trainer, dev=held_out, weights=sample_weight, warm_start=True)
         self._tagger, self.training_log_ = CRFsuiteTagger(tagger), log
+        if self.min_freq is None:
+            _warn_of_dropped_attributes(tagger)
         if tagger.result is not None and tagger.result.signal is not None:
             signal.raise_signal(tagger.result.signal)
         if held_out is not None:
@@ -252,25 +256,33 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         return trained
 
 
-def _pair_rules(tagger: Tagger) -> tuple[Any, ...]:
+def _warn_of_dropped_attributes(tagger: Tagger) -> None:
+    """CRFsuite's default gives no weight to a pair whose values sum to less than 0, and says nothing."""
+    linear, featurizer = tagger.model.encoder, tagger.parts.featurizer
+    if not isinstance(linear, SparseLinear) or linear.pair_offsets is None or featurizer is None:
+        return
+    if len(dropped := (linear.pair_offsets.diff() == 0).nonzero().flatten()):
+        warnings.warn(
+            f"{len(dropped):,} of {linear.num_attributes:,} attributes, such as "
+            f"{featurizer.names([int(dropped[0])])[0]!r}, got no weight because their values sum to less than 0, as in "
+            "CRFsuite; for signed values such as embeddings, pass min_freq=-math.inf",
+            stacklevel=3,
+        )
+
+
+def _pair_rules(tagger: Tagger) -> tuple[object, ...]:
     options = tagger.options
-    return (
-        options.settings.get("min_pair_count"),
-        options.pairs,
-        options.settings.get("transition_pairs") or options.pairs,
-    )
+    return options.min_pair_count, options.pairs, options.transition_pairs or options.pairs
 
 
 def _sequences(X: Sentences) -> Iterable[Any]:
-    check_iterable("X", X, "a list of sequences, each a list of feature dicts")
+    check_list("X", X, "a list of sequences, each a list of feature dicts")
     return map(items_of, X)
 
 
 def _held_out(X: Sentences, y: Iterable[Sequence[str]] | None, log: TrainingLog) -> HeldOut:
-    try:
-        items = list(labelled(_sequences(X), y, sequences=True))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"in X_dev and y_dev: {error}") from error
-    if not any(labels for _, labels in items):
+    with naming_data("X_dev and y_dev"):
+        examples = list(Examples(_sequences(X), y, sequences=True))
+    if not any(example.label for example in examples):
         raise ValueError("X_dev has no tokens; leave it out to train without held-out data")
-    return HeldOut([sequence for sequence, _ in items], [labels for _, labels in items], log)
+    return HeldOut([example.input for example in examples], [example.label for example in examples], log)

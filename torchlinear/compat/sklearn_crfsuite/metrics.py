@@ -9,7 +9,7 @@ from typing import Any
 from sklearn import metrics
 
 from torchlinear.compat.sklearn_crfsuite.utils import flatten
-from torchlinear.pipeline.streams import as_sentence, check_iterable, side_by_side
+from torchlinear.text.streams import as_sentence, check_list, side_by_side
 
 __all__ = [
     "flat_accuracy_score",
@@ -68,10 +68,12 @@ def _tokens(y_true: Labels, y_pred: Labels) -> tuple[list[Any], list[Any]]:
 
 
 def _pairs(y_true: Labels, y_pred: Labels) -> list[tuple[list[Any], list[Any]]]:
-    check_iterable("y_true", y_true, "a list of label sequences")
+    lists = {"y_true": y_true, "y_pred": y_pred}
+    for name, labels in lists.items():
+        check_list(name, labels, "a list of label sequences")
     pairs = []
-    for number, sequences in enumerate(side_by_side("y_true", y_true, y_pred=y_pred)):
-        gold, predicted = (list(as_sentence(sequence, number)) for sequence in sequences)
+    for number, sequences in enumerate(side_by_side(lists)):
+        gold, predicted = (list(as_sentence(sequence)) for sequence in sequences)
         if len(gold) != len(predicted):
             raise ValueError(f"sequence {number} has {len(gold)} labels in y_true and {len(predicted)} in y_pred")
         pairs.append((gold, predicted))

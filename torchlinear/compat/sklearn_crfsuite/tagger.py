@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from torchlinear.pipeline.loading import load
-from torchlinear.pipeline.streams import as_sentence
 from torchlinear.pipeline.tagger import Tagger
+from torchlinear.text.streams import as_sentence
 
 __all__ = ["CRFsuiteTagger", "ModelInfo"]
 
@@ -50,7 +50,7 @@ class CRFsuiteTagger:
 
     def set(self, xseq: Sequence[Any]) -> None:
         """Choose the sequence that `tag`, `probability` and `marginal` are about."""
-        self._current.sequence, self._current.marginals = as_sentence(items_of(xseq), 0), None
+        self._current.sequence, self._current.marginals = as_sentence(items_of(xseq)), None
 
     def tag(self, xseq: Sequence[Any] | None = None) -> list[str]:
         """The most probable labels of `xseq`, which becomes the current sequence, or else of the current one."""

@@ -130,7 +130,7 @@ class HeldOut:
         if self._encoded is None:
             self._encoded = tagger.encode(self._sentences)
         names = tagger.labels
-        path = iter(tagger.adapter.decode(*self._encoded).tolist())
+        path = iter(tagger.parts.head.decode(tagger.model, *self._encoded).tolist())
         predicted = [[names[next(path)] for _ in gold] for gold in self._labels]
         by_label = evaluate(self._labels, predicted, scheme=None).by_label
         counts = {label: by_label.get(label, Scores(0, 0, 0)) for label in [*names, *by_label]}

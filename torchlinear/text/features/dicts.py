@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from torchlinear.text.errors import quote
-from torchlinear.text.features.chunk import Chunk, compose, distinct
+from torchlinear.text.errors import InputError, InputTypeError, quote
 from torchlinear.text.features.rows import Rows, merge_rows, rows_from_lengths
 from torchlinear.text.features.source import Attributes, Source, stored
 from torchlinear.text.features.strings import Strings, offsets_of
+from torchlinear.text.features.tokens import Tokens, compose, distinct
 
 MAX_DEPTH = 32
 _LARGEST = float(np.finfo(np.float32).max)
@@ -40,7 +40,7 @@ class Dicts(Source):
             raise TypeError(f"skip must list keys, which are strings, got {quote(skip)}")
         self.normalize = bool(normalize)
 
-    def extract(self, chunk: Chunk) -> tuple[Attributes, None]:
+    def extract(self, chunk: Tokens) -> tuple[Attributes, None]:
         """The tokens, flattened."""
         tokens = chunk.tokens
         if self.skip:
@@ -75,7 +75,7 @@ class Function(Source):
         self.function = function
         self.name = str(getattr(function, "__name__", type(function).__name__) if name is None else name)
 
-    def extract(self, chunk: Chunk) -> tuple[Attributes, None]:
+    def extract(self, chunk: Tokens) -> tuple[Attributes, None]:
         """What the function returns at each token, flattened."""
         function = self.function
         results: list[Any] = []
@@ -85,7 +85,7 @@ class Function(Source):
                 for position in range(len(sentence)):
                     results.append(function(sentence, position) if chunk.sequences else function(sentence[0]))
         except Exception as error:
-            error.add_note(f"in the feature function {self.name}, at {chunk.place(len(results))}")
+            error.add_note(f"in the feature function {self.name}, at {chunk.error(len(results), '').place}")
             raise
         return _flatten(results, chunk, normalize=True), None
 
@@ -100,7 +100,7 @@ def _composed(token: Any) -> Any:
     return compose(token) if isinstance(token, str) else token
 
 
-def _flatten(tokens: Sequence[Any], chunk: Chunk, normalize: bool) -> Attributes:
+def _flatten(tokens: Sequence[Any], chunk: Tokens, normalize: bool) -> Attributes:
     names, rows = _flatten_simple(tokens) or _flatten_any(tokens, chunk)
     if rows.values is not None and (rows.values == 1).all():
         rows = Rows(rows.offsets, rows.indices, None, rows.num_attributes)
@@ -133,7 +133,7 @@ def _flatten_simple(tokens: Sequence[Any]) -> tuple[list[str], Rows] | None:
     return names, rows_from_lengths(list(map(len, tokens)), indices, values, len(names))
 
 
-def _flatten_any(tokens: Sequence[Any], chunk: Chunk) -> tuple[list[str], Rows]:
+def _flatten_any(tokens: Sequence[Any], chunk: Tokens) -> tuple[list[str], Rows]:
     entries = _Entries()
     lengths, array_lengths = [], []
     for row, token in enumerate(tokens):
@@ -144,7 +144,7 @@ def _flatten_any(tokens: Sequence[Any], chunk: Chunk) -> tuple[list[str], Rows]:
                 raise TypeError(f"expected a feature dict or a list of strings, got {quote(token)}{remedy}")
             entries.add("", token, 0)
         except (TypeError, ValueError) as error:
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{chunk.place(row)}: {error}") from None
+            raise chunk.error(row, str(error), InputTypeError if isinstance(error, TypeError) else InputError) from None
         lengths.append(len(entries.names) - before)
         array_lengths.append(entries.array_size - array_before)
     names, indices = distinct(entries.names)

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from torchlinear.text.errors import quote
 from torchlinear.text.features import storage
-from torchlinear.text.features.chunk import Chunk
 from torchlinear.text.features.dicts import Function
 from torchlinear.text.features.numbering import Hashing, Numbering
 from torchlinear.text.features.presets import Preset
@@ -19,6 +18,7 @@ from torchlinear.text.features.rows import Encoded, Rows, merge_rows
 from torchlinear.text.features.source import Attributes, Recipe, Source, stored, whole_number
 from torchlinear.text.features.strings import Strings
 from torchlinear.text.features.templates import Template
+from torchlinear.text.features.tokens import Tokens
 from torchlinear.text.features.usage import Usage
 from torchlinear.text.features.vocabulary import MAX_ATTRIBUTES
 
@@ -109,11 +109,35 @@ class Featurizer:
         """Whether some features stay empty unless `count_usage` is called before `fit` or `observe`."""
         return self.sequences and not self._expanded and any(source.needs_usage for source in self._given)
 
-    def count_usage(self, sentences: Iterable[Any], labels: Sequence[Sequence[str]]) -> None:
-        """Learn each word's usual labels and case from labelled sentences, all given at once."""
-        if not self.needs_usage:
-            raise ValueError("these features do not read usual labels, or are already fitted")
-        self._usage = Usage.count(Chunk(sentences, sequences=True), labels)
+    @property
+    def counts_words(self) -> bool:
+        """Whether `count_words` has a use: before the first fit if it is needed, and again before a further one."""
+        return self.needs_word_counts or (self._fitted and any(each.reads_word_counts for each in self._templates()))
+
+    @property
+    def counts_usage(self) -> bool:
+        """The same for `count_usage`."""
+        return self.needs_usage or self._earlier_usage() is not None
+
+    def untrained_sources(self) -> list[Source | Recipe]:
+        """`sources`, without what templates have learnt about words."""
+        return [Template(s.text, rare_below=s.rare_below) if isinstance(s, Template) else s for s in self._given]
+
+    def count_usage(
+        self,
+        sentences: Iterable[Any],
+        labels: Sequence[Sequence[str]],
+        *,
+        earlier_counts: Mapping[str, int] | None = None,
+    ) -> None:
+        """Learn each word's usual labels and case from labelled sentences, all given at once.
+
+        A fitted featurizer adds this to what it knows, which weighs as much as `earlier_counts` say of each word.
+        """
+        if not self.counts_usage:
+            raise ValueError("these features do not read usual labels, or are already fitted without them")
+        tokens = Tokens(sentences, sequences=True)
+        self._usage = Usage.count(tokens, labels, self._earlier_usage(), earlier_counts or {})
 
     def fit(self, chunks: Iterable[Iterable[Any]]) -> list[Encoded]:
         """Learn the attributes of all the chunks, and return the chunks encoded."""
@@ -134,7 +158,7 @@ class Featurizer:
 
     def count_words(self, inputs: Iterable[Any], *, start: int = 0) -> int:
         """Add a chunk's words to `word_counts`, and return how many sentences it has."""
-        chunk = Chunk(inputs, sequences=self.sequences, start=start)
+        chunk = Tokens(inputs, sequences=self.sequences, start=start)
         words, types = chunk.column(0)
         for word, count in zip(words, np.bincount(types).tolist()):
             self.word_counts[word] += count
@@ -145,8 +169,8 @@ class Featurizer:
 
         `start` is the number of the chunk's first sentence, for error messages.
         """
-        chunk = Chunk(inputs, sequences=self.sequences, start=start)
-        if chunk.tokens and not self._expanded:
+        chunk = Tokens(inputs, sequences=self.sequences, start=start)
+        if chunk.tokens and (not self._expanded or self.word_counts or self._usage is not None):
             self._expand(chunk)
         return self._encode(chunk, lambda numbering, attributes: numbering.observe(attributes))
 
@@ -167,7 +191,7 @@ class Featurizer:
     def transform(self, inputs: Iterable[Any], *, start: int = 0) -> Encoded:
         """Encode a chunk, leaving out attributes that are not in the vocabulary."""
         self._require_fitted()
-        return self._encode(Chunk(inputs, sequences=self.sequences, start=start), _look_up)
+        return self._encode(Tokens(inputs, sequences=self.sequences, start=start), _look_up)
 
     def names(self, ids: ArrayLike | None = None, *, paired: bool = False) -> list[str]:
         """The names of some attribute ids, or of all. Hashed ids have none, and are shown as ``#123``."""
@@ -186,7 +210,7 @@ class Featurizer:
     def explain(self, sentence: Any, *, paired: bool = False) -> list[list[tuple[str, float, int]]]:
         """For each token of one sentence (or for one example), its attributes: name, value, and id or -1."""
         self._require_fitted()
-        chunk = Chunk([sentence], sequences=self.sequences)
+        chunk = Tokens([sentence], sequences=self.sequences)
         tokens: list[list[tuple[str, float, int]]] = [[] for _ in chunk.tokens]
         for packed, rows in self._extract(chunk)[paired]:
             names, ids = packed.unpack(), self._numberings[paired].find(packed).tolist()
@@ -237,7 +261,7 @@ class Featurizer:
         if not self._fitted:
             raise ValueError("the features are not fitted; call fit() first")
 
-    def _expand(self, chunk: Chunk) -> None:
+    def _expand(self, chunk: Tokens) -> None:
         """Replace each recipe by its sources for input like `chunk`, and tell templates what is known about words."""
         if self.needs_word_counts and not self.word_counts:
             raise ValueError("these features treat rare words apart; pass all the data to count_words() first")
@@ -247,17 +271,25 @@ class Featurizer:
         self.word_counts, self._usage = Counter(), None
 
     def _informed(self, template: Template) -> Template:
-        template = template.with_word_counts(self.word_counts) if template.needs_word_counts else template
-        return template.with_usage(self._usage) if template.needs_usage else template
+        if template.needs_word_counts or (self._fitted and template.reads_word_counts):
+            template = template.with_word_counts(self.word_counts, add=True)
+        recounted = self._fitted and template.usage is not None and self._usage is not None
+        return template.with_usage(self._usage) if template.needs_usage or recounted else template
+
+    def _templates(self) -> list[Template]:
+        return [source for source in self._given if isinstance(source, Template)]
+
+    def _earlier_usage(self) -> Usage | None:
+        return next((each.usage for each in self._templates() if self._fitted and each.usage is not None), None)
 
     def _written_out(self) -> list[Source]:
         return [source for source in self._given if isinstance(source, Source)]
 
-    def _extract(self, chunk: Chunk) -> tuple[list[Attributes], list[Attributes]]:
+    def _extract(self, chunk: Tokens) -> tuple[list[Attributes], list[Attributes]]:
         found = [source.extract(chunk) for source in self._written_out()] if chunk.tokens else []
         return [plain for plain, _ in found], [paired for _, paired in found if paired is not None]
 
-    def _encode(self, chunk: Chunk, number: Callable[[Numbering | Hashing, Attributes], Rows]) -> Encoded:
+    def _encode(self, chunk: Tokens, number: Callable[[Numbering | Hashing, Attributes], Rows]) -> Encoded:
         def merged(numbering: Numbering | Hashing, found: list[Attributes]) -> Rows:
             parts = [number(numbering, attributes) for attributes in found]
             return merge_rows(parts, len(chunk.tokens), parts[-1].num_attributes if parts else len(numbering))

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from torchlinear.text.errors import quote
-from torchlinear.text.features.chunk import Chunk, compose
 from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.source import Attributes, Source, stored, whole_number
 from torchlinear.text.features.strings import Strings, offsets_of
 from torchlinear.text.features.template_syntax import MAX_COLUMN
+from torchlinear.text.features.tokens import Tokens, compose
 
 MAX_WORDS_PER_ENTRY = 100
 _PARTS = ("single", "begin", "inside", "end")
@@ -57,7 +57,7 @@ class Gazetteer(Source):
         text = compose(text)
         return " ".join((compose(text.casefold()) if self.ignore_case else text).split())
 
-    def extract(self, chunk: Chunk) -> tuple[Attributes, None]:
+    def extract(self, chunk: Tokens) -> tuple[Attributes, None]:
         """Which parts of a match each token is."""
         words, types = chunk.column(self.column)
         keys = list(map(self._key, words))

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchlinear.text.errors import quote
-from torchlinear.text.features.chunk import Chunk, compose, distinct
+from torchlinear.text.errors import InputTypeError, quote
 from torchlinear.text.features.rows import rows_from_lengths
 from torchlinear.text.features.source import Attributes, Source, stored, whole_number
 from torchlinear.text.features.strings import Strings
 from torchlinear.text.features.template_syntax import MAX_COLUMN
+from torchlinear.text.features.tokens import Tokens, compose, distinct
 
 MAX_N = 8
 # Scripts written without spaces go a character at a time. Stored models depend on this pattern.
@@ -36,7 +36,7 @@ class WordNgrams(Source):
         self.lower = bool(lower)
         self.binary = bool(binary)
 
-    def extract(self, chunk: Chunk) -> tuple[Attributes, None]:
+    def extract(self, chunk: Tokens) -> tuple[Attributes, None]:
         """The n-grams of each example."""
         import regex
 
@@ -56,16 +56,14 @@ class WordNgrams(Source):
         names = Strings.pack([prefix + gram for gram in different])
         return Attributes(names, rows_from_lengths(lengths, indices, None, len(names))), None
 
-    def _texts(self, chunk: Chunk) -> list[str]:
+    def _texts(self, chunk: Tokens) -> list[str]:
         if isinstance(self.column, int):
             texts, types = chunk.column(self.column)
             return [texts[place] for place in types.tolist()]
         for row, example in enumerate(chunk.tokens):
             if not isinstance(example, Mapping) or not isinstance(example.get(self.column), str):
-                raise TypeError(
-                    f"{chunk.place(row)}: expected a dict with a text under the key {self.column!r}, "
-                    f"got {quote(example)}"
-                )
+                cause = f"expected a dict with a text under the key {self.column!r}, got {quote(example)}"
+                raise chunk.error(row, cause, InputTypeError)
         return [compose(example[self.column]) for example in chunk.tokens]
 
     def state(self) -> dict[str, Any]:

@@ -8,13 +8,13 @@ from itertools import combinations
 from math import comb
 
 from torchlinear.text.errors import quote
-from torchlinear.text.features.chunk import Chunk
 from torchlinear.text.features.dicts import Dicts
 from torchlinear.text.features.line_tests import LINE_TESTS
 from torchlinear.text.features.ngrams import WordNgrams
 from torchlinear.text.features.source import Recipe, Source, whole_number
 from torchlinear.text.features.template_syntax import MAX_LINES, MAX_MACROS_PER_LINE
 from torchlinear.text.features.templates import Template
+from torchlinear.text.features.tokens import Tokens
 
 # A part is a row, a view and a column; a feature joins parts; a preset maps group names to features.
 Part = tuple[int, str, int]
@@ -207,7 +207,7 @@ class Preset(Recipe):
             raise ValueError(f"{num_columns} columns are too many for {self.name!r}; choose fewer, or write a template")
         return Template("\n".join([*lines, "B\n"]))
 
-    def sources(self, chunk: Chunk) -> list[Source]:
+    def sources(self, chunk: Tokens) -> list[Source]:
         """The preset for input like this chunk."""
         name, has_columns = self.name, isinstance(chunk.tokens[0], str | tuple)
         if name == "auto" and not (has_columns and chunk.sequences):
@@ -232,7 +232,7 @@ class ColumnTuples(Recipe):
     def __init__(self, size: int | None = None) -> None:
         self.size = None if size is None else whole_number("size", size, 1, MAX_MACROS_PER_LINE)
 
-    def sources(self, chunk: Chunk) -> list[Source]:
+    def sources(self, chunk: Tokens) -> list[Source]:
         """The template for this many columns."""
         width = chunk.width or 1
         tuples: list[tuple[int, ...]] = []

@@ -1,7 +1,7 @@
 """Sparse rows of attributes: one row a token or example. N rows, B sentences."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,31 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Rows":
+        """Some of the rows. A slice shares its entries with this matrix, and a list of numbers copies them."""
+        entries: slice | NDArray[np.int64]
+        if isinstance(rows, slice):
+            bounds = self.offsets[rows.start : rows.stop + 1]
+            offsets, entries = bounds - bounds[0], slice(bounds[0], bounds[-1])
+        else:
+            offsets, entries = gather_runs(self.offsets, rows)
+        values = None if self.values is None else self.values[entries]
+        return Rows(offsets, self.indices[entries], values, self.num_attributes)
+
+    def emptied(self, rows: NDArray[np.bool_]) -> "Rows":
+        """This matrix with no entries in the rows that are flagged."""
+        return replace(self[np.flatnonzero(~rows)], offsets=offsets_of(np.diff(self.offsets) * ~rows))
+
+    def row_of_entries(self) -> NDArray[np.int64]:
+        """The row that each entry of `indices` belongs to."""
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def to_mask(self, width: int) -> NDArray[np.bool_]:
+        """Which entries exist: [N,width]."""
+        mask = np.zeros((len(self), width), bool)
+        mask[self.row_of_entries(), self.indices] = True
+        return mask
 
     def renumbered(self, ids: NDArray[np.int32], num_attributes: int) -> "Rows":
         """These rows with each index i replaced by ``ids[i]``, or dropped where that is -1."""
@@ -50,6 +75,25 @@ class Encoded:
     lengths: NDArray[np.int64]
     rows: Rows
     paired: Rows | None
+
+
+def gather_runs(offsets: NDArray[np.int64], chosen: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The offsets of the chosen runs laid end to end, and the old position of each of their entries."""
+    starts = offsets[chosen]
+    lengths = offsets[chosen + 1] - starts
+    packed = offsets_of(lengths)
+    return packed, np.repeat(starts - packed[:-1], lengths) + np.arange(packed[-1])
+
+
+def stack_rows(parts: Sequence[Rows]) -> Rows:
+    """The rows of all the parts, in order."""
+    values = None
+    if any(part.values is not None for part in parts):
+        values = np.concatenate(
+            [np.ones(len(part.indices), np.float32) if part.values is None else part.values for part in parts]
+        )
+    offsets = offsets_of(np.concatenate([np.diff(part.offsets) for part in parts]))
+    return Rows(offsets, np.concatenate([part.indices for part in parts]), values, parts[-1].num_attributes)
 
 
 def merge_rows(parts: Sequence[Rows], num_rows: int, num_attributes: int) -> Rows:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from torchlinear.text.errors import quote
-from torchlinear.text.features.chunk import Chunk
 from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.strings import Strings
+from torchlinear.text.features.tokens import Tokens
 
 Value = TypeVar("Value")
 
@@ -28,7 +28,7 @@ class Source(ABC):
     transitions = True
 
     @abstractmethod
-    def extract(self, chunk: Chunk) -> tuple[Attributes, Attributes | None]:
+    def extract(self, chunk: Tokens) -> tuple[Attributes, Attributes | None]:
         """The plain attributes of a chunk, and those paired with the previous label."""
 
     @abstractmethod
@@ -45,7 +45,7 @@ class Recipe(ABC):
     transitions = True
 
     @abstractmethod
-    def sources(self, chunk: Chunk) -> list[Source]:
+    def sources(self, chunk: Tokens) -> list[Source]:
         """The sources for input like this chunk, which is not empty."""
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torchlinear.text.errors import quote
 from torchlinear.text.features import usage
-from torchlinear.text.features.chunk import compose
+from torchlinear.text.features.tokens import compose
 from torchlinear.text.features.views import FLAGS, STEP_NAMES, Pattern, View, named_view
 
 MAX_CHARACTERS = 1 << 20

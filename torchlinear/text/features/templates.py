@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlinear.text.errors import quote
-from torchlinear.text.features.chunk import Chunk, Column, distinct
 from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.source import Attributes, Source, stored, whole_number
 from torchlinear.text.features.strings import Strings, offsets_of
 from torchlinear.text.features.template_syntax import MAX_CHARACTERS, Line, Macro, parse
+from torchlinear.text.features.tokens import Column, Tokens, distinct
 from torchlinear.text.features.usage import VIEWS, Usage
 from torchlinear.text.features.views import BY_FREQUENCY, View, apply_view
 from torchlinear.text.readers import read_lines
@@ -34,7 +34,7 @@ class Template(Source):
 
     Args:
         text: the template itself. `Template.read` takes a path.
-        rare_below: the views "rare" and "frequent" divide words at this count in the first training data.
+        rare_below: the views "rare" and "frequent" divide words at this count in the training data.
     """
 
     def __init__(self, text: str, *, rare_below: int = 5) -> None:
@@ -75,9 +75,20 @@ class Template(Source):
     def __repr__(self) -> str:
         return f"Template({quote(self.text)})"
 
-    def with_word_counts(self, counts: Mapping[str, int]) -> "Template":
-        """A copy that knows which words are rare."""
-        return self._with_frequent(word for word, count in counts.items() if count >= self.rare_below)
+    @property
+    def reads_word_counts(self) -> bool:
+        """Whether it treats rare words apart, also if it already knows which they are."""
+        return any(BY_FREQUENCY.intersection(view) for _, view, _ in self._blocks)
+
+    @property
+    def usage(self) -> Usage | None:
+        """Each word's usual labels and case, if it has learnt them."""
+        return self._usage
+
+    def with_word_counts(self, counts: Mapping[str, int], *, add: bool = False) -> "Template":
+        """A copy that knows which words are rare. With `add`, a word that was frequent stays so."""
+        frequent = {word for word, count in counts.items() if count >= self.rare_below}
+        return self._with_frequent(frequent | self._frequent if add else frequent)
 
     def _with_frequent(self, words: Iterable[str]) -> "Template":
         template = copy.copy(self)
@@ -116,7 +127,7 @@ class Template(Source):
         lengths = np.array([len(line.pieces) for line in lines], np.int64)
         return offsets_of(lengths), np.array(pieces, np.int64).reshape(-1, 6)
 
-    def extract(self, chunk: Chunk) -> tuple[Attributes, Attributes | None]:
+    def extract(self, chunk: Tokens) -> tuple[Attributes, Attributes | None]:
         """The attributes of the U lines, and of the B lines that have macros."""
         types = np.empty((len(self._blocks), len(chunk.tokens)), np.int32)
         stages: dict[int, dict[View, Column]] = {}
@@ -139,7 +150,7 @@ class Template(Source):
         return plain, _spell(chunk, (*self._paired, *inputs)) if self.has_paired else None
 
 
-def _spell(chunk: Chunk, inputs: _Inputs) -> Attributes:
+def _spell(chunk: Tokens, inputs: _Inputs) -> Attributes:
     """Run `loops.spell`, with more room for names until they fit."""
     from torchlinear.text.features import loops
 
@@ -155,9 +166,10 @@ def _spell(chunk: Chunk, inputs: _Inputs) -> Attributes:
             spelt = Strings(names[: bounds[count]], bounds[: count + 1])
             return Attributes(spelt, Rows(offsets, indices[: offsets[-1]], None, count))
         if capacity == limit:
-            raise ValueError(
-                f"from {chunk.place(0)} on, the template's attribute names take more than {limit:,} bytes; "
-                "shorten the longest tokens or template lines"
+            raise chunk.error(
+                0,
+                f"from here on, the template's attribute names take more than {limit:,} bytes; "
+                "shorten the longest tokens or template lines",
             )
         capacity = min(8 * capacity, limit)
 

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.text.features.chunk import Chunk, Column
 from torchlinear.text.features.source import stored
 from torchlinear.text.features.strings import Strings
+from torchlinear.text.features.tokens import Column, Tokens
 from torchlinear.text.schemes import split_label
 
 VIEWS = ("usual-labels", "usual-case")
@@ -26,6 +26,8 @@ FOLDS = 10
 # A label or a case is usual for a word that has it at least this often.
 _LEAST_SHARE = 0.1
 _UNSEEN = "?"
+
+_Tally = Counter[tuple[str, int]]  # By value and fold.
 
 
 class Usage:
@@ -43,35 +45,49 @@ class Usage:
         self._classes, self._table, self._folds = classes, table, folds
 
     @classmethod
-    def count(cls, chunk: Chunk, labels: Sequence[Sequence[str]]) -> "Usage":
-        """Count the words of labelled sentences. A repeated sentence counts once, and B-PER counts as PER."""
+    def count(
+        cls, chunk: Tokens, labels: Sequence[Sequence[str]], earlier: "Usage | None", earlier_counts: Mapping[str, int]
+    ) -> "Usage":
+        """Count the words of labelled sentences. A repeated sentence counts once, and B-PER counts as PER.
+
+        An `earlier` table stays, unless all its sentences come again. It keeps no counts, so a word's usual values
+        share equally what `earlier_counts` has for the word.
+        """
         if [len(row) for row in labels] != chunk.lengths.tolist():
             raise ValueError("labels must have a string for each token of each sentence")
-        (words, types), firsts = chunk.column(0), dict[int, int]()
+        firsts = dict[int, int]()
         for number, checksum in enumerate(_checksums(chunk)):
             firsts.setdefault(checksum, number)
+        if earlier is None or earlier._folds.keys() <= firsts.keys():
+            earlier = cls([], [_UNSEEN], np.zeros((len(VIEWS), 1, FOLDS + 1), np.int32), {})
+        firsts = {checksum: number for checksum, number in firsts.items() if checksum not in earlier._folds}
         folds = {checksum: rank * FOLDS // len(firsts) for rank, checksum in enumerate(firsts)}
-        seen: Counter[tuple[int, str, int, bool]] = Counter()
-        for checksum, number in firsts.items():
-            own = types[chunk.offsets[number] : chunk.offsets[number + 1]].tolist()
-            seen.update(zip(own, labels[number], repeat(folds[checksum]), chain([True], repeat(False))))
+        tallies = _tally(chunk, labels, {number: folds[checksum] for checksum, number in firsts.items()})
+        return earlier._with(tallies, folds, earlier_counts)
 
-        tallies: dict[str, list[Counter[tuple[str, int]]]] = defaultdict(lambda: [Counter() for _ in VIEWS])
-        for (word, label, fold, opens), count in seen.items():
-            by_label, by_case = tallies[words[word].lower()]
-            by_label[(split_label(label) or ("", ""))[1] or label, fold] += count
-            # Any word may have a capital at the start of a sentence.
-            if words[word].islower() or not opens:
-                by_case["lower" if words[word].islower() else "other", fold] += count
-        places, table = {_UNSEEN: 0}, np.zeros((len(VIEWS), len(tallies) + 1, FOLDS + 1), np.int32)
-        for row, both in enumerate(tallies.values()):
+    def _with(self, tallies: Mapping[str, list[_Tally]], folds: dict[int, int], counts: Mapping[str, int]) -> "Usage":
+        """This table with more evidence."""
+        weights: Counter[str] = Counter()
+        for word, count in counts.items():
+            weights[word.lower()] += count
+        words = list(dict.fromkeys([*self._rows, *tallies]))
+        rows = {word: row for row, word in enumerate(words)}
+        places = {value: place for place, value in enumerate(self._classes)}
+        table = np.pad(self._table, ((0, 0), (0, len(words) - len(self._rows)), (0, 0)))
+        for word, both in tallies.items():
             for view, tally in enumerate(both):
-                table[view, row] = places.setdefault(_usual(tally, FOLDS), len(places))
-                for fold in {fold for _, fold in tally}:
-                    table[view, row, fold] = places.setdefault(_usual(tally, fold), len(places))
-        return cls(list(tallies), list(places), table, folds)
+                cells = table[view, rows[word]]
+                if word in self._rows:
+                    known = [_shares(self._classes[place], weights[word] or 1) for place in cells.tolist()]
+                    changed = set(range(FOLDS))
+                else:
+                    known, changed = [{}] * (FOLDS + 1), {fold for _, fold in tally}
+                cells[:] = places.setdefault(_usual(tally, FOLDS, known[FOLDS]), len(places))
+                for fold in changed:
+                    cells[fold] = places.setdefault(_usual(tally, fold, known[fold]), len(places))
+        return Usage(words, list(places), table, self._folds | folds)
 
-    def columns(self, chunk: Chunk) -> list[Column]:
+    def columns(self, chunk: Tokens) -> list[Column]:
         """The value of each of `VIEWS` at each token."""
         words, types = chunk.column(0)
         rows = np.fromiter(map(self._rows.get, map(str.lower, words), repeat(len(self._rows))), np.int64, len(words))
@@ -102,8 +118,30 @@ class Usage:
         return cls(words, classes, table.copy(), dict(folds.tolist()))
 
 
-def _usual(tally: Mapping[tuple[str, int], int], left_out: int) -> str:
-    counts: dict[str, int] = defaultdict(int)
+def _tally(chunk: Tokens, labels: Sequence[Sequence[str]], folds: Mapping[int, int]) -> dict[str, list[_Tally]]:
+    """For each word in lower case, a tally for each of `VIEWS`, over the sentences whose number has a fold."""
+    words, types = chunk.column(0)
+    seen: Counter[tuple[int, str, int, bool]] = Counter()
+    for number, fold in folds.items():
+        own = types[chunk.offsets[number] : chunk.offsets[number + 1]].tolist()
+        seen.update(zip(own, labels[number], repeat(fold), chain([True], repeat(False))))
+    tallies: dict[str, list[_Tally]] = defaultdict(lambda: [Counter() for _ in VIEWS])
+    for (word, label, fold, opens), count in seen.items():
+        by_label, by_case = tallies[words[word].lower()]
+        by_label[(split_label(label) or ("", ""))[1] or label, fold] += count
+        # Any word may have a capital at the start of a sentence.
+        if words[word].islower() or not opens:
+            by_case["lower" if words[word].islower() else "other", fold] += count
+    return tallies
+
+
+def _shares(usual: str, weight: int) -> dict[str, float]:
+    values = [] if usual == _UNSEEN else usual.split("/")
+    return {value: weight / len(values) for value in values}
+
+
+def _usual(tally: _Tally, left_out: int, known: Mapping[str, float]) -> str:
+    counts = defaultdict(float, known)
     for (value, fold), count in tally.items():
         if fold != left_out:
             counts[value] += count
@@ -111,7 +149,7 @@ def _usual(tally: Mapping[tuple[str, int], int], left_out: int) -> str:
     return "/".join(sorted(value for value, count in counts.items() if count >= least)) if counts else _UNSEEN
 
 
-def _checksums(chunk: Chunk) -> Iterable[int]:
+def _checksums(chunk: Tokens) -> Iterable[int]:
     words, types = chunk.column(0)
     tokens = list(map(words.__getitem__, types.tolist()))
     for start, stop in pairwise(chunk.offsets.tolist()):

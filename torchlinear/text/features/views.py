@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from torchlinear.text.errors import quote
 from torchlinear.text.features import usage
-from torchlinear.text.features.chunk import FEW_WORDS, Column, distinct
 from torchlinear.text.features.line_tests import LINE_TESTS
+from torchlinear.text.features.tokens import FEW_WORDS, Column, distinct
 
 # The processor time that one pattern may take over a chunk: a fixed part, and a part for each word type.
 PATTERN_SECONDS = 2.0

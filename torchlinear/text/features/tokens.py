@@ -1,4 +1,4 @@
-"""A chunk of input, checked once and shared by the sources that read it."""
+"""The tokens of a chunk of input, checked once and shared by the sources that read it."""
 
 import unicodedata
 from collections import defaultdict
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.text.errors import quote
+from torchlinear.text.errors import InputError, InputTypeError, quote
 from torchlinear.text.features.strings import bounds_of
 
 Item = TypeVar("Item", bound=Hashable)
@@ -30,7 +30,7 @@ def distinct(items: Iterable[Item]) -> tuple[list[Item], NDArray[np.int32]]:
     return list(places), ids
 
 
-class Chunk:
+class Tokens:
     """Sentences, or a classifier's examples as sentences of one token. `start` numbers the first, for errors."""
 
     def __init__(self, inputs: Iterable[Any], *, sequences: bool, start: int = 0) -> None:
@@ -56,15 +56,15 @@ class Chunk:
     def _listed(sentence: Any, number: int) -> list[Any]:
         if isinstance(sentence, str | bytes | Mapping | Set) or not isinstance(sentence, Iterable):
             remedy = "; split it into words" if isinstance(sentence, str) else ""
-            raise TypeError(f"sequence {number}: expected a list of tokens, got {quote(sentence)}{remedy}")
+            raise InputTypeError(f"expected a list of tokens, got {quote(sentence)}{remedy}", example=number)
         return list(sentence)
 
-    def place(self, row: int) -> str:
-        """Where a row is in the user's input."""
+    def error(self, row: int, cause: str, kind: type[InputError] = InputError) -> InputError:
+        """An error about one of the rows."""
         if not self.sequences:
-            return f"example {self.start + row}"
+            return kind(cause, example=self.start + row, noun="example")
         sentence = int(np.searchsorted(self.offsets, row, side="right")) - 1
-        return f"sequence {self.start + sentence}, token {row - self.offsets[sentence]}"
+        return kind(cause, example=self.start + sentence, token=row - int(self.offsets[sentence]))
 
     @property
     def width(self) -> int:
@@ -84,24 +84,23 @@ class Chunk:
         first = self.tokens[0]
         for row, token in enumerate(self.tokens):
             if not isinstance(token, str | tuple | list) or token in ((), []):
-                raise TypeError(
-                    f"{self.place(row)}: these features read a string or a tuple of strings, got {quote(token)}; "
-                    "feature dicts need features=Dicts()"
-                )
+                cause = f"these features read a string or a tuple of strings, got {quote(token)}"
+                raise self.error(row, f"{cause}; feature dicts need features=Dicts()", InputTypeError)
             if isinstance(token, str) != isinstance(first, str) or (
                 not isinstance(token, str) and len(token) != len(first)
             ):
                 break
-        raise ValueError(f"{self.place(row)}: {quote(token)} does not have the columns of the first, {quote(first)}")
+        raise self.error(row, f"{quote(token)} does not have the columns of the first, {quote(first)}")
 
     def column(self, column: int) -> Column:
         """A column's word types, with composed accents, and each token's type [N]. A type may be listed twice."""
         if column not in self._columns:
             width = self.width
             if self.tokens and column >= max(width, 1):
-                raise ValueError(
-                    f"{self.place(0)}: the features read column {column} (from 0), but {quote(self.tokens[0])} has "
-                    f"only {max(width, 1)}; give the columns that they were written for or trained on"
+                raise self.error(
+                    0,
+                    f"the features read column {column} (from 0), but {quote(self.tokens[0])} has "
+                    f"only {max(width, 1)}; give the columns that they were written for or trained on",
                 )
             try:
                 cells = map(itemgetter(column), self.tokens) if width else self.tokens
@@ -110,8 +109,6 @@ class Chunk:
                 self._columns[column] = list(map(compose, types)), ids
             except TypeError:
                 row = next(row for row, token in enumerate(self.tokens) if not isinstance(token[column], str))
-                raise TypeError(
-                    f"{self.place(row)}: column {column} should be a string, got {quote(self.tokens[row][column])}; "
-                    "numbers go in feature dicts"
-                ) from None
+                cause = f"column {column} should be a string, got {quote(self.tokens[row][column])}"
+                raise self.error(row, f"{cause}; numbers go in feature dicts", InputTypeError) from None
         return self._columns[column]

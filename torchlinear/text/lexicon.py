@@ -11,9 +11,12 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from torchlinear.pipeline.blocks import Array, Rows, distinct
+from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.strings import offsets_of
+
+Array = NDArray[Any]
 
 _LABEL_BITS = 24
 
@@ -24,8 +27,9 @@ class Lexicon:
     def __init__(self) -> None:
         self.words: dict[str, int] = {}
         self.counts: Array = np.zeros(0, np.int64)
+        self._added: Array = np.zeros(0, np.int64)
         self._pairs: list[Array] = []
-        self._labels = Rows(np.zeros(2, np.int64), np.zeros(0, np.int64))
+        self._labels = Rows(np.zeros(2, np.int64), np.zeros(0, np.int32), None, 0)
 
     def add(self, sentences: Iterable[Sequence[Any]], labels: Array) -> None:
         """Count the words of the sentences, whose packed labels are `labels` [N]. Call `finish` after the last."""
@@ -35,40 +39,51 @@ class Lexicon:
                 known[word] = len(known)
         ids = self._numbers(words, -1)
         labels, ids = labels[ids >= 0], ids[ids >= 0]
-        if len(known) > len(self.counts):
-            self.counts = np.pad(self.counts, (0, 2 * len(known) - len(self.counts)))
-        np.add.at(self.counts, ids, 1)
+        if len(known) > len(self._added):
+            self._added = np.pad(self._added, (0, 2 * len(known) - len(self._added)))
+        np.add.at(self._added, ids, 1)
         self._pairs.append(distinct([ids << _LABEL_BITS | labels]))
         if sum(map(len, self._pairs)) > 2 * len(self._pairs[0]):
             self._pairs = [distinct(self._pairs)]
 
     def finish(self) -> None:
-        """Make what was added available."""
-        self.counts = self.counts[: len(self.words)]
+        """Make what was added available.
+
+        Further training may bring the same sentences again, so a word keeps the larger of its two counts.
+        """
+        size = len(self.words)
+        self.counts = np.maximum(*(np.pad(each, (0, size))[:size] for each in (self.counts, self._added)))
+        self._added = np.zeros(0, np.int64)
         pairs = distinct(self._pairs)
         self._pairs = [pairs]
         sizes = np.bincount(pairs >> _LABEL_BITS, minlength=len(self.words) + 1)
-        self._labels = Rows(offsets_of(sizes), pairs & (1 << _LABEL_BITS) - 1)
+        self._labels = Rows(offsets_of(sizes), (pairs & (1 << _LABEL_BITS) - 1).astype(np.int32), None, 0)
 
     def ids(self, sentences: Iterable[Sequence[Any]]) -> Array:
         """The number of each token's word, or V if it is unknown: [N]."""
         return self._numbers(words_of(sentences), len(self.words))
 
+    def word_counts(self) -> dict[str, int]:
+        """How often each word came."""
+        return dict(zip(self.words, self.counts.tolist()))
+
     def unknown(self, sentences: Iterable[Sequence[Any]]) -> Array:
-        """Which tokens' words never came in training: bool [N]."""
+        """Which tokens' words never came in training: bool [N]. A lexicon with no words calls none unknown."""
+        if not self.words:
+            return np.zeros(sum(map(len, sentences)), bool)
         unknown: Array = self.ids(sentences) == len(self.words)
         return unknown
 
     def allowed(self, sentences: Iterable[Sequence[Any]], min_count: int, num_labels: int) -> Array:
         """Bool [N,K]: the labels seen with each word that came at least `min_count` times, and all for other words."""
         ids = self.ids(sentences)
-        allowed = self._labels.take(ids).to_mask(num_labels)
+        allowed = self._labels[ids].to_mask(num_labels)
         allowed[~self._frequent(ids, min_count)] = True
         return allowed
 
-    def unambiguous(self, ids: Array, min_count: int) -> Array:
-        """Which of the words `ids` [N] came at least `min_count` times and always with one label: bool [N]."""
-        offsets = self._labels.offsets
+    def unambiguous(self, sentences: Iterable[Sequence[Any]], min_count: int) -> Array:
+        """Which tokens' words came at least `min_count` times and always with one label: bool [N]."""
+        ids, offsets = self.ids(sentences), self._labels.offsets
         single: Array = (offsets[ids + 1] - offsets[ids] == 1) & self._frequent(ids, min_count)
         return single
 
@@ -115,3 +130,20 @@ def words_of(sentences: Iterable[Sequence[Any]]) -> list[str | None]:
     except TypeError:
         words = [token[0] if isinstance(token, tuple) and token else token for token in words]
     return [unicodedata.normalize("NFC", word) if isinstance(word, str) else None for word in words]
+
+
+def distinct(parts: Iterable[Array]) -> Array:
+    """The distinct integers of all the parts, sorted. Time and memory stay near linear however many parts come."""
+    merged = np.zeros(0, np.int64)
+    waiting: list[Array] = []
+    for part in parts:
+        waiting.append(_distinct(part))
+        if sum(map(len, waiting)) > len(merged):
+            merged, waiting = _distinct(np.concatenate([merged, *waiting])), []
+    return _distinct(np.concatenate([merged, *waiting])) if waiting else merged
+
+
+def _distinct(values: Array) -> Array:
+    # np.unique hashes before it sorts, which is several times slower on integers.
+    values = np.sort(values)
+    return values[np.concatenate([[True], values[1:] != values[:-1]])] if len(values) else values

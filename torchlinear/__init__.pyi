@@ -1,0 +1,49 @@
+# The public names. `__init__.py` reads this file, and loads each name on first use.
+
+from . import datasets as datasets
+from .inference.beam import Beam as Beam
+from .inference.chain import Chain as Chain
+from .inference.layout import Layout as Layout
+from .inference.spans import Span as Span
+from .kernels.backends import use_backend as use_backend
+from .models.base import count_weights as count_weights
+from .models.base import parameter_groups as parameter_groups
+from .models.crf import CRF as CRF
+from .models.encoders import JointLinear as JointLinear
+from .models.encoders import Sum as Sum
+from .models.hmm import HMM as HMM
+from .models.log_linear import LogLinear as LogLinear
+from .models.memm import MEMM as MEMM
+from .models.naive_bayes import NaiveBayes as NaiveBayes
+from .models.non_markov import NonMarkovCRF as NonMarkovCRF
+from .models.softmax import Softmax as Softmax
+from .models.sparse import SparseFeatures as SparseFeatures
+from .models.sparse import SparseLinear as SparseLinear
+from .models.sparse import count_pairs as count_pairs
+from .pipeline.classifier import Classifier as Classifier
+from .pipeline.entities import find_entities as find_entities
+from .pipeline.loading import import_crfsuite as import_crfsuite
+from .pipeline.loading import load as load
+from .pipeline.selection import cross_validate as cross_validate
+from .pipeline.selection import search as search
+from .pipeline.tagger import Tagger as Tagger
+from .text.documents.document import Document as Document
+from .text.features.gazetteer import Gazetteer as Gazetteer
+from .text.features.templates import Template as Template
+from .text.labels.posterior import Entity as Entity
+from .text.schemes import allowed_transitions as allowed_transitions
+from .training.expectations import feature_expectations as feature_expectations
+from .training.result import Result as Result
+from .training.solvers.base import Solver as Solver
+from .training.solvers.base import Step as Step
+from .training.solvers.counting import Counting as Counting
+from .training.solvers.gis import GIS as GIS
+from .training.solvers.l2sgd import L2SGD as L2SGD
+from .training.solvers.lbfgs import LBFGS as LBFGS
+from .training.solvers.minibatch import MiniBatch as MiniBatch
+from .training.solvers.online import AROW as AROW
+from .training.solvers.online import PassiveAggressive as PassiveAggressive
+from .training.solvers.online import Perceptron as Perceptron
+from .training.trainer import Trainer as Trainer
+
+__version__: str

@@ -1,0 +1,177 @@
+"""From examples to trained weights: one pass that encodes the corpus and builds the model, then the Trainer."""
+
+import copy
+import json
+import math
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+
+import torch
+
+from torchlinear.pipeline import storing
+from torchlinear.pipeline.batches import Batches, shard
+from torchlinear.pipeline.dataset import ChunkStream, Dataset
+from torchlinear.pipeline.encodings.base import Encoding
+from torchlinear.pipeline.growth import copy_weights
+from torchlinear.pipeline.kinds import kind_of
+from torchlinear.pipeline.parts import Parts
+from torchlinear.pipeline.tables import Tables, allowed_pairs, free_pairs
+from torchlinear.runtime.prediction import Prepared, best_labels, label_code, main_scores, prepare, prepare_all, score
+from torchlinear.store.description import Json
+from torchlinear.store.options import Options
+from torchlinear.text import schemes
+from torchlinear.text.chunks import Chunk
+from torchlinear.text.errors import naming_data
+from torchlinear.text.examples import Example
+from torchlinear.text.labels.tags import SCHEME_SAMPLE, in_scheme
+from torchlinear.text.lexicon import Lexicon, words_of
+from torchlinear.text.streams import Examples
+from torchlinear.training.batches import checksum_of
+from torchlinear.training.distributed import Ranks
+from torchlinear.training.result import Result
+from torchlinear.training.scoring import DevScores, TaggedExample
+from torchlinear.training.trainer import Trainer
+
+Folder = str | os.PathLike[str]
+Scores = dict[str, float]
+
+DEV_DATA = "the dev data"
+_EXAMPLES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model and this process's share of its training data.
+
+    Attributes:
+        tokens: those of the whole corpus.
+        identity: what a run must have in common with the one that it resumes.
+    """
+
+    parts: Parts
+    batches: Batches
+    tokens: int
+    identity: Json
+
+
+def set_up(
+    start: Options | Parts, examples: Examples, trainer: Trainer, device: torch.device, cache_dir: Folder | None = None
+) -> Problem:
+    """Read the examples once. `start` is a new model's options, or a trained model, which is left as it is."""
+    stream = ChunkStream(examples)
+    earlier = start if isinstance(start, Parts) else None
+    if isinstance(start, Options):
+        encoding = new_encoding(_with_scheme_for(start, stream))
+    elif kind_of(start.options).grows:
+        encoding = copy.deepcopy(start.encoding)
+    else:
+        raise ValueError(f"a {start.options.kind!r} model cannot be trained further; fit it on all the data at once")
+    with closing(Dataset(examples, cache_dir)) as dataset:
+        _read(stream, encoding, dataset)
+        parts = _build(encoding, dataset, earlier).to(device)
+    return _share_out(parts, dataset, trainer, in_memory=cache_dir is None)
+
+
+def train(problem: Problem, trainer: Trainer, dev: list[Example] | Callable[[], Scores] | None = None) -> Result:
+    """Train the problem's model from its present weights. `dev` is examples to score it on, or what scores it."""
+    parts, identity = problem.parts, dict(problem.identity)
+    if isinstance(dev, list):
+        with naming_data(DEV_DATA):
+            chunks = list(prepare_all(parts, dev))
+        identity["dev"] = checksum_of(([each.inputs for each in chunks], [example.label for example in dev]), 0)
+        dev = partial(_dev_scores, parts, chunks)
+    scorer = None if dev is None else lambda model: dev()
+    names = parts.code.state_names
+    result = trainer.fit(parts.model, problem.batches, score=scorer, label_names=names, metadata=identity)
+    # It holds no time or path, so that the same run always writes the same file.
+    parts.training = {
+        "solver": type(trainer.solver).__name__,
+        "l1": trainer.l1,
+        "l2": trainer.l2,
+        "tokens": problem.tokens,
+        "iterations": result.iterations,
+        "objective": result.objective if math.isfinite(result.objective) else None,
+        "stop_reason": result.stop_reason,
+    }
+    return result
+
+
+def new_encoding(options: Options) -> Encoding:
+    """An encoding that has seen no data. Making it checks the features."""
+    return kind_of(options).encoding(options, label_code(options), Lexicon())
+
+
+def _dev_scores(parts: Parts, chunks: list[Prepared]) -> DevScores:
+    """The scores, with the one that chooses the best weights first."""
+    with naming_data(DEV_DATA):
+        report = score(parts, chunks, scheme=parts.code.data_scheme)
+    scores = {name: value for name, value in main_scores(parts, report).items() if isinstance(value, float)}
+    shown = []
+    if parts.lexicon.words:
+        first = Chunk(chunks[0].chunk.examples[:_EXAMPLES_SHOWN], sequences=True)
+        for example, labels in zip(first.examples, best_labels(parts, prepare(parts, first))):
+            shown.append(TaggedExample(list(map(str, words_of([example.input]))), example.label, labels))
+    return DevScores({"f1": scores["f1"], **scores} if "f1" in scores else scores, {"": report}, {"": shown})
+
+
+def _with_scheme_for(options: Options, stream: ChunkStream) -> Options:
+    """Take up `scheme_for_words` if the data opens with words that have BIO labels."""
+    if options.scheme_for_words is None or not stream.has_words():
+        return options
+    labels = [example.label for chunk in stream.first(1) for example in chunk.examples]
+    with_spans = islice((row for row in labels if set(row) - {"O"}), SCHEME_SAMPLE)
+    if in_scheme(set(chain.from_iterable(labels)), "bio") and schemes.detect(with_spans) == "bio":
+        return options.replace(scheme=options.scheme_for_words, constraints=True)
+    return options
+
+
+def _read(stream: ChunkStream, encoding: Encoding, dataset: Dataset) -> None:
+    encoding.look_ahead(stream)
+    for chunk in stream:
+        with chunk:
+            states, allowed = encoding.code.learn(chunk)
+            dataset.add(chunk, encoding.observe(chunk), states, allowed)
+        if chunk.sequences:
+            encoding.lexicon.add(chunk.inputs, states)
+    dataset.finish()
+    encoding.code.finish()
+    encoding.lexicon.finish()
+
+
+def _build(encoding: Encoding, dataset: Dataset, earlier: Parts | None) -> Parts:
+    kind, free = kind_of(encoding.options), None
+    if kind.head.learns_pairs:
+        free = free_pairs(encoding, dataset, None if earlier is None else earlier.head.tables.free)
+    head = kind.head(encoding.options, Tables(allowed_pairs(encoding, dataset), free))
+    encoding.finish(dataset)
+    model = head.module(encoding).eval()
+    encoding.initialise(model, dataset)
+    if earlier is not None:
+        copy_weights(earlier.model, model)
+    return Parts(encoding, head, model)
+
+
+def _share_out(parts: Parts, dataset: Dataset, trainer: Trainer, *, in_memory: bool) -> Problem:
+    ranks = Ranks(parts.device, together=trainer.distributed)
+    identity = {"kind": parts.options.kind, **storing.stored_options(parts.options)}
+    if ranks.size > 1 or trainer.run_dir is not None:
+        identity["vocabulary"] = storing.vocabulary_checksum(parts)
+    if len(set(ranks.gather(json.dumps([identity, dataset.tokens])))) > 1:
+        raise ValueError("the ranks have different data or options; give each the whole corpus, and fit shares it out")
+    share = shard(dataset.blocks, ranks.rank, ranks.size)
+    sizes = ranks.gather(sum(len(block.lengths) for block in share))
+    assert trainer.solver is not None
+    batches = Batches(
+        parts,
+        share,
+        dataset.origins,
+        first=sum(sizes[: ranks.rank]),
+        batch_size=trainer.solver.batch_size,
+        seed=trainer.seed,
+        in_memory=in_memory,
+    )
+    return Problem(parts, batches, dataset.tokens, identity)

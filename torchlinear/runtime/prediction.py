@@ -1,0 +1,126 @@
+"""The one loop that predicts and the one that scores, for taggers and classifiers. N tokens, S states."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchlinear.store.options import Options
+from torchlinear.text.chunks import Chunk, cut
+from torchlinear.text.examples import Example
+from torchlinear.text.labels.classes import Candidates, Classes
+from torchlinear.text.labels.code import LabelCode
+from torchlinear.text.labels.converted import ConvertedTags
+from torchlinear.text.labels.posterior import Posterior
+from torchlinear.text.labels.tags import Tags
+from torchlinear.text.lexicon import Lexicon
+from torchlinear.text.metrics import Report, Scorer
+
+MAX_NBEST = 10_000
+_CHUNK_SCORES = 1 << 21
+
+
+class Prepared(NamedTuple):
+    """A chunk with its encoded `inputs`, and the states [N,S] that each token may take if not all."""
+
+    chunk: Chunk
+    inputs: Any
+    allowed: NDArray[np.bool_] | None
+
+
+class Trained(Protocol):
+    """What prediction needs of a trained model. It is only read, so threads may share it."""
+
+    @property
+    def options(self) -> Options: ...
+
+    @property
+    def code(self) -> LabelCode: ...
+
+    @property
+    def lexicon(self) -> Lexicon: ...
+
+    @property
+    def scores_per_token(self) -> int:
+        """About how many numbers decoding holds in memory for a token."""
+
+    def encode(self, chunk: Chunk) -> object:
+        """The model's input for a chunk."""
+
+    def posterior(self, prepared: Prepared) -> Posterior:
+        """What the model, with its present weights, says about a chunk."""
+
+
+def label_code(options: Options, names: Sequence[str] = (), data_scheme: str | None = None) -> LabelCode:
+    """The label code that the options ask for, with the names of a trained model if there is one."""
+    if not options.sequences:
+        return Classes(names) if options.joint_features is None else Candidates(names)
+    shape = names, options.order, data_scheme, 2 if options.unknown == "suffix" else 1
+    if options.scheme is None:
+        return Tags(*shape)
+    return ConvertedTags(*shape, scheme=options.scheme, constrained=options.constraints)
+
+
+def prepare(model: Trained, chunk: Chunk) -> Prepared:
+    """Encode a chunk. A pin overrules the tag dictionary."""
+    with chunk:
+        inputs = model.encode(chunk)
+    allowed, code = None, model.code
+    if least := model.options.tag_dictionary:
+        allowed = model.lexicon.allowed(chunk.inputs, least, len(code.names))
+    return Prepared(chunk, inputs, code.allowed_states(chunk, allowed))
+
+
+def prepare_all(model: Trained, examples: Iterable[Example], numbers_per_state: int = 0) -> Iterator[Prepared]:
+    """Encode examples in chunks whose scores take little memory.
+
+    `numbers_per_state` is how many numbers the question asked needs for each state of each token; 0 for the best path.
+    """
+    options, states = model.options, len(model.code.state_names)
+    width = max(model.scores_per_token, numbers_per_state * states)
+    # Probabilities come with a table of expected transitions for each sentence.
+    table = states ** (options.order + 1) // 4 if numbers_per_state and options.sequences else 0
+    for chunk in cut(examples, sequences=options.sequences, size=_CHUNK_SCORES // width, extra=table // width):
+        yield prepare(model, chunk)
+
+
+def best_labels(model: Trained, prepared: Prepared) -> list[Any]:
+    """The most probable answer for each example of a chunk."""
+    return model.code.decode(model.posterior(prepared).best(), prepared.chunk)
+
+
+def score(model: Trained, chunks: Iterable[Prepared], *, scheme: str | None, strict: bool = False) -> Report:
+    """Compare the model's answers with the examples' labels. `scheme` and `strict` are those of `Scorer`."""
+    scorer = Scorer(scheme=scheme, strict=strict)
+    for prepared in chunks:
+        chunk = prepared.chunk
+        gold = [example.label for example in chunk.examples]
+        answers = best_labels(model, prepared)
+        if not chunk.sequences:
+            scorer.add(gold, answers)
+            continue
+        unknown = chunk.split(model.lexicon.unknown(chunk.inputs).tolist())
+        with chunk:
+            for sentence in zip(gold, answers, unknown):
+                scorer.add(*sentence)
+    return scorer.report()
+
+
+def evaluate(model: Trained, chunks: Iterable[Prepared], *, strict: bool = False) -> dict[str, Any]:
+    """The main scores, by name."""
+    return main_scores(model, score(model, chunks, scheme=model.code.data_scheme, strict=strict))
+
+
+def main_scores(model: Trained, report: Report) -> dict[str, Any]:
+    """What `evaluate` gives of a report."""
+    names = ["accuracy", "unknown_accuracy"] if model.options.sequences else ["accuracy"]
+    names += ["precision", "recall", "f1", "scheme"] if report.scheme else []
+    return {name: getattr(report, name) for name in names}
+
+
+def check_nbest(k: object) -> None:
+    """Refuse a bad number of best answers."""
+    if not isinstance(k, Integral) or not 1 <= int(k) <= MAX_NBEST:
+        raise ValueError(f"k must be a whole number from 1 to {MAX_NBEST:,}, got {k!r}")

@@ -1,0 +1,1 @@
+"""The model file and the typed records in it. Nothing here imports torch."""

@@ -1,0 +1,67 @@
+"""What a model file holds: a description, and named arrays. docs/model-format.md explains each part."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from torchlinear.store.options import Task
+from torchlinear.text.schemes import SCHEMES
+
+Arrays = dict[str, NDArray[Any]]
+Json = dict[str, Any]
+
+# The file's name for the encoding's part of the description, and the prefix of its arrays and of the head's.
+ENCODING = "adapter"
+
+
+class Description(msgspec.Struct, frozen=True):
+    """The JSON part of a model file."""
+
+    task: Task
+    training: Json
+    metadata: Json
+    kind: str
+    options: Json
+    labels: Annotated[list[str], msgspec.Meta(min_length=1)]
+    data_scheme: str | None
+    functions: list[str]
+    encoding: Json = msgspec.field(name=ENCODING)
+
+    def __post_init__(self) -> None:
+        if len(set(self.labels)) < len(self.labels):
+            raise ValueError("a label occurs twice")
+        if self.data_scheme not in (None, *SCHEMES):
+            raise ValueError("its data has an unknown scheme")
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model as plain data. Its arrays may come from anywhere, so whoever uses one checks it."""
+
+    description: Description
+    arrays: Arrays
+
+    def under(self, prefix: str) -> Arrays:
+        """The arrays of one part of the model, without the prefix of their names."""
+        return {name.removeprefix(f"{prefix}."): a for name, a in self.arrays.items() if name.startswith(f"{prefix}.")}
+
+    def check_size(self, size: int) -> None:
+        """Refuse to allocate more numbers for a model than its file holds."""
+        if not 0 <= size <= sum(array.size for array in self.under("model").values()):
+            raise ValueError(f"it describes {size:,} weights, more than it holds")
+
+    def flags(self, name: str, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
+        """The head's bool table of this name, or None if it has none."""
+        table = self.arrays.get(f"{ENCODING}.{name}")
+        if table is not None and (table.shape != shape or table.dtype != np.bool_):
+            raise ValueError(f"the array {name!r} must be bool {list(shape)}")
+        return None if table is None else table.view(np.uint8) != 0
+
+
+def with_prefix(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
+    """The arrays of one part of a model, named as they are in the file."""
+    return {f"{prefix}.{name}": array for name, array in arrays.items()}

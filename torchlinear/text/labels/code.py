@@ -1,0 +1,81 @@
+"""What every label code does. K names, S states, L labels, N tokens.
+
+The user reads and writes *labels*. A code writes them as *names*, which are the labels themselves unless the model
+learns them in another form. The model knows only *states*, which number the names.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchlinear.text.chunks import Chunk
+from torchlinear.text.features.rows import Rows
+
+MAX_LABELS = 100_000
+MAX_TRANSITIONS = 1 << 26
+
+
+class LabelCode(ABC):
+    """Turns labels into states and back. It grows during training, and after `finish` it is only read.
+
+    Args:
+        names: those that a trained model already has.
+        order: how many previous labels the model sees, which limits the number of names; 0 for a classifier.
+
+    Attributes:
+        data_scheme: the span scheme of the user's labels, or None if they are not spans.
+    """
+
+    data_scheme: str | None = None
+
+    def __init__(self, names: Sequence[str], order: int) -> None:
+        self.order = order
+        self.names: list[str] = []
+        self._numbers: dict[str, int] = {}
+        self.number(names)
+
+    @property
+    def labels(self) -> list[str]:
+        """The L labels that can be predicted."""
+        return self.names
+
+    @property
+    def state_names(self) -> list[str]:
+        """The name of each of the S states."""
+        return self.names
+
+    def number(self, names: Iterable[str]) -> NDArray[np.int32]:
+        """The number of each name. New names are added, in the order in which they come."""
+        names = list(names)
+        new = [str(name) for name in dict.fromkeys(names) if name not in self._numbers]
+        check_label_count(len(self.names) + len(new), self.order)
+        self._numbers.update({name: number for number, name in enumerate(new, len(self.names))})
+        self.names.extend(new)
+        return np.fromiter(map(self._numbers.__getitem__, names), np.int32, len(names))
+
+    @abstractmethod
+    def learn(self, chunk: Chunk) -> tuple[NDArray[np.int32], Rows | None]:
+        """The gold state [N] of each token, and the states that each may choose from, if not all."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Settle what depends on all the training data."""
+
+    @abstractmethod
+    def allowed_states(self, chunk: Chunk, default: NDArray[np.bool_] | None) -> NDArray[np.bool_] | None:
+        """The states [N,S] that pins or candidates leave each token, and `default` elsewhere. None allows all."""
+
+    @abstractmethod
+    def decode(self, states: list[int], chunk: Chunk) -> list[Any]:
+        """The answer for each example, from the state of each token [N]."""
+
+
+def check_label_count(count: int, order: int) -> None:
+    """Refuse more labels than a classifier (order 0) or a chain of this order can hold."""
+    limit = min(MAX_LABELS, math.floor(MAX_TRANSITIONS ** (1 / (order + 1)) + 1e-9) - 1)
+    if count > limit:
+        model = f"a tagger of order {order}" if order else "a classifier"
+        raise ValueError(f"{model} takes at most {limit:,} labels, got {count:,}; check that these are the labels")

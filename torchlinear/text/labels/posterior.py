@@ -1,0 +1,44 @@
+"""What a trained model says about a chunk, as NumPy arrays. B examples, N tokens, S states."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+
+
+class Entity(NamedTuple):
+    """Positions `start` to `end` - 1 and no others are one entity of this `type`, with this `probability`."""
+
+    start: int
+    end: int
+    type: str
+    probability: float
+
+
+class Posterior(Protocol):
+    """The distribution over the states of a chunk's tokens."""
+
+    def best(self) -> list[int]:
+        """The state of each token [N] on the most probable path."""
+
+    def marginals(self) -> Floats:
+        """The probability [N,S] of each state at each token."""
+
+
+class PathPosterior(Posterior, Protocol):
+    """What a tagger can also tell."""
+
+    def pairwise_marginals(self) -> Floats | None:
+        """The probability [N,S+1,S] of each pair of previous state and state; None if a beam cannot tell."""
+
+    def topk(self, k: int) -> tuple[NDArray[np.int64], Floats]:
+        """The `k` best paths [k,N] and their log-probabilities [B,k], which are -inf where there are no more."""
+
+    def log_prob(self, states: NDArray[np.bool_]) -> Floats:
+        """The log-probability [B] that every token takes one of its `states` [N,S]."""
+
+    def entities(self, names: Sequence[str]) -> list[list[Entity]]:
+        """The spans of each best path, whose states have these span labels."""

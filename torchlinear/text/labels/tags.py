@@ -1,0 +1,129 @@
+"""The label code of a tagger that learns its labels as they are. N tokens, K names, S states, L labels."""
+
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchlinear.text import schemes
+from torchlinear.text.chunks import Chunk
+from torchlinear.text.errors import InputError, quote
+from torchlinear.text.labels.code import LabelCode
+from torchlinear.text.labels.posterior import Entity, Floats, PathPosterior
+
+SCHEME_SAMPLE = 500
+
+
+class Tags(LabelCode):
+    """A name for each token. If the names spell spans, their scheme is detected.
+
+    Args:
+        copies: how many states in a row stand for each name. TnT has two, one of them for capitalised words.
+    """
+
+    def __init__(self, names: Sequence[str], order: int, data_scheme: str | None = None, copies: int = 1) -> None:
+        super().__init__(names, order)
+        self.data_scheme, self.copies = data_scheme, copies
+        self._sample: list[Sequence[str]] = []
+        self._sampled_labels: set[str] = set()
+
+    @property
+    def scheme(self) -> str | None:
+        """The span scheme of the names."""
+        return self.data_scheme
+
+    @property
+    def state_names(self) -> list[str]:
+        return self.names if self.copies == 1 else [name for name in self.names for _ in range(self.copies)]
+
+    @property
+    def numbers_per_marginal(self) -> int:
+        """How many numbers `marginals` needs in memory for each state of each token."""
+        return 1
+
+    def learn(self, chunk: Chunk) -> tuple[NDArray[np.int32], None]:
+        states = self.number(chain.from_iterable(self._gold_names(chunk)))
+        # The scheme is detected from the first sentences that have spans, and from any that bring a new label.
+        for example in chunk.examples:
+            labels = example.label
+            wanted = len(self._sample) < SCHEME_SAMPLE and labels.count("O") < len(labels)
+            if wanted or not self._sampled_labels.issuperset(labels):
+                self._sample.append(labels)
+                self._sampled_labels.update(labels)
+        return states, None
+
+    def finish(self) -> None:
+        # Data for further training may be too little to show its scheme, so the earlier one stands if it fits.
+        if self.data_scheme is None or not in_scheme(self._sampled_labels, self.data_scheme):
+            self.data_scheme = self._new_data_scheme(schemes.detect(self._sample))
+        self._sample, self._sampled_labels = [], set()
+
+    def allowed_transitions(self) -> NDArray[np.bool_]:
+        """Which name may follow which: [K+1,K+1] by [previous, next], where index K is the start or the stop."""
+        if self.scheme is None:
+            raise ValueError(
+                f"constraints need span labels such as B-PER and I-PER, got {self.names[:5]}; pass constraints=False"
+            )
+        return schemes.allowed_transitions(self.names, self.scheme)
+
+    def allowed_states(self, chunk: Chunk, default: NDArray[np.bool_] | None) -> NDArray[np.bool_] | None:
+        allowed = default
+        for index, example in enumerate(chunk.examples):
+            for token, pin in enumerate(example.allowed or ()):
+                if pin is None:
+                    continue
+                if allowed is None:
+                    allowed = np.ones((chunk.offsets[-1], len(self.state_names)), bool)
+                try:
+                    allowed[chunk.offsets[index] + token] = self._pinned_states(pin)
+                except InputError as error:
+                    raise chunk.error(error.cause, index, token) from None
+        return allowed
+
+    def decode(self, states: list[int], chunk: Chunk) -> list[list[str]]:
+        return chunk.split(list(map(self.state_names.__getitem__, states)))
+
+    def names_of(self, labels: Sequence[str]) -> Sequence[str] | None:
+        """A sentence's labels as names, or None if no path of the model is written so."""
+        return labels
+
+    def marginals(self, posterior: PathPosterior) -> Floats:
+        """The probability [N,L] of each label at each token."""
+        single = posterior.marginals()
+        return single if self.copies == 1 else single.reshape(len(single), len(self.names), self.copies).sum(2)
+
+    def entities(self, posterior: PathPosterior) -> list[list[Entity]]:
+        """The entities of each sentence's best path, with their probabilities."""
+        return posterior.entities(self.state_names)
+
+    def _gold_names(self, chunk: Chunk) -> Iterable[Sequence[str]]:
+        return [example.label for example in chunk.examples]
+
+    def _new_data_scheme(self, detected: str | None) -> str | None:
+        if detected is not None and self.data_scheme not in (None, "io"):
+            raise ValueError(
+                f"the model was trained on labels in scheme {self.data_scheme!r}, and these are in {detected!r}; "
+                "convert them with torchlinear.text.schemes.convert"
+            )
+        # A model that already has plain labels keeps them plain.
+        return detected if detected is not None and in_scheme(self.names, detected) else None
+
+    def _pinned_states(self, pin: Collection[str]) -> NDArray[np.bool_]:
+        if not pin:
+            raise InputError("the pin allows no label")
+        if unknown := [label for label in pin if label not in self.labels]:
+            raise InputError(f"the pin {quote(unknown[0])} is not a label of this model")
+        return self._states_written_as(set(pin))
+
+    def _states_written_as(self, labels: set[str]) -> NDArray[np.bool_]:
+        return np.array([name in labels for name in self.state_names])
+
+
+def in_scheme(labels: Iterable[str], scheme: str) -> bool:
+    """Whether the scheme has all these labels."""
+    try:
+        schemes.allowed_transitions(list(labels), scheme)
+    except ValueError:
+        return False
+    return True
