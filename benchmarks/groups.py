@@ -22,6 +22,7 @@ GROUPS = {
     "startup": "resources",
     "growth": "resources",
     "struct": "layer",
+    "segments": "segments",
     "compiled": "layer",
 }
 

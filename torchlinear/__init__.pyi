@@ -16,6 +16,7 @@ from .models.log_linear import LogLinear as LogLinear
 from .models.memm import MEMM as MEMM
 from .models.naive_bayes import NaiveBayes as NaiveBayes
 from .models.non_markov import NonMarkovCRF as NonMarkovCRF
+from .models.semi_crf import SemiCRF as SemiCRF
 from .models.softmax import Softmax as Softmax
 from .models.sparse import SparseFeatures as SparseFeatures
 from .models.sparse import SparseLinear as SparseLinear

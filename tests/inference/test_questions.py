@@ -1,6 +1,7 @@
 """Log marginals, temperatures, many paths, straight-through samples, indexing and a table for each sequence."""
 
 import math
+import pickle
 import re
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 import torchlinear as tl
 from tests.inference.test_chain import assert_same_with_gradients, chain_of, enumerated, legal, tracked
 from tests.oracle import all_paths, cases, gradient, index_of, log_sum, random_case
+from torchlinear.text.errors import InputError, Origin
 
 LEGAL = cases(forbidden=(0.0, 0.15), scales=(1.0, 400.0)).filter(legal)
 few = settings(max_examples=25)
@@ -159,14 +161,15 @@ def test_the_questions_pass_gradcheck_twice(order):
     assert torch.autograd.gradgradcheck(questions, some_inputs(order), fast_mode=True)
 
 
-def test_the_questions_compile_to_one_graph():
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
+def test_the_questions_compile_to_one_graph(backend):
     def step(scores, table, temperature, mask):
         chain = tl.Chain(scores, table, mask)
         return questions(scores, table, temperature, mask), chain.rsample(2), chain.detach().marginals()
 
     torch._dynamo.reset()
     inputs = some_inputs(1)
-    actual, drawn, marginals = torch.compile(step, fullgraph=True, backend="aot_eager")(*inputs)
+    actual, drawn, marginals = torch.compile(step, fullgraph=True, backend=backend)(*inputs)
     assert_same_with_gradients(actual, questions(*inputs), inputs[:3])
     assert drawn.sum(-1).equal(inputs[3][:, None].expand(2, 2, 3).double()) and not marginals.requires_grad
 
@@ -213,3 +216,15 @@ def test_the_length_of_a_layout_becomes_a_python_integer():
 def test_bad_arguments_are_refused_by_name(call, message):
     with pytest.raises((ValueError, IndexError), match=re.escape(message)):
         call(torch.zeros(2, 4, 3), torch.zeros(4, 4))
+
+
+def test_an_error_carries_its_place_as_fields():
+    scores = torch.zeros(2, 4, 3)
+    scores[1, 2] = math.nan
+    for call, place in [(lambda: tl.CRF(3).decode(scores), (1, 2)), (lambda: tl.LogLinear(3)(scores[1]), (2, None))]:
+        with pytest.raises(InputError) as caught:
+            call()
+        error = pickle.loads(pickle.dumps(caught.value))
+        assert (error.example, error.token) == place and str(error) == str(caught.value)
+        error.origin = Origin("train.txt", 7)
+        assert str(error) == "train.txt, line 7: a score is nan; only finite and -inf are allowed"

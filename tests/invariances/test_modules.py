@@ -220,3 +220,17 @@ class TestNaiveBayes(ClassifierInvariances):
     def examples(self):
         rows = torch.tensor([[0.5, 1, 2], [-1.5, 0, 0], [math.nan, 1, 1], [2.0, 0, -1]])
         return list(zip(rows, torch.tensor([0, 1, 2, 1])))
+
+
+class TestSemiCRF(SequenceInvariances):
+    def module(self):
+        return tl.SemiCRF(2, 3)
+
+    def examples(self):
+        torch.manual_seed(1)
+        return [(torch.randn(len(labels), 3, 2), torch.tensor(labels)) for labels in ([1, 3, 0], [0], [0, 2, 2, 1, 3])]
+
+    def ask(self, model, inputs, labels, mask):
+        found = model(inputs, mask)
+        by_token = {"decode": model.decode(inputs, mask), "marginals": found.marginals()}
+        return by_token, {"loss": model.loss(inputs, labels, mask, reduction="none"), "topk": found.topk(2)[1]}

@@ -46,7 +46,7 @@ def test_a_reference_class_scores_zero():
         ([0, 0], 2, "label 2 of example 1 is out of range"),
         ([0, math.nan], 0, "score of example 1 is nan"),
         ([0, -math.inf], 1, "gold label of example 1 is not among"),
-        ([-math.inf, -math.inf], 1, "example 1 has no candidate"),
+        ([-math.inf, -math.inf], 1, "no candidate label of example 1"),
     ],
 )
 def test_bad_values_are_reported_with_their_example(row, label, message):

@@ -26,6 +26,7 @@ LOSSES = {
     "soft": (SOFT, {}),
     "soft, smoothing and weights": (SOFT, {"label_smoothing": 0.1, "class_weights": CLASSES}),
 }
+KINDS = [tl.CRF, tl.MEMM, tl.Softmax, tl.LogLinear]
 HINGE = LABELS, {"max_margin": True, "costs": COSTS}
 models = pytest.mark.parametrize(
     ("kind", "order", "paired"), [(tl.CRF, 1, False), (tl.CRF, 1, True), (tl.CRF, 2, False), (tl.MEMM, 2, False)]
@@ -89,7 +90,7 @@ def test_the_max_margin_loss_of_a_memm_is_that_of_each_step():
     assert_close(model.loss(scores, LABELS, reduction="none", **HINGE[1])[0], expected.sum())
 
 
-@pytest.mark.parametrize("kind", [tl.CRF, tl.MEMM, tl.Softmax, tl.LogLinear])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize(("smoothing", "classes"), [(0.0, CLASSES), (0.15, None), (0.15, CLASSES)])
 def test_with_no_transitions_they_are_cross_entropy(kind, soft, smoothing, classes):
@@ -130,14 +131,25 @@ def every_loss(model, scores, teacher):
     return torch.stack([model.loss(scores, targets, LIVE, **options) for targets, options in cases])
 
 
-@pytest.mark.parametrize("kind", [tl.CRF, tl.MEMM, tl.Softmax, tl.LogLinear])
-def test_every_loss_passes_gradcheck_and_compiles_to_one_graph(kind):
+def model_and_inputs(kind):
     model = build(kind, 1, False)[0] if kind in (tl.CRF, tl.MEMM) else kind(3)
-    inputs = [torch.randn(3, 4, 3).double().requires_grad_() for _ in range(2)]
+    return model, [torch.randn(3, 4, 3).double().requires_grad_() for _ in range(2)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_loss_passes_gradcheck(kind):
+    model, inputs = model_and_inputs(kind)
     assert torch.autograd.gradcheck(lambda *some: every_loss(model, *some), inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [(tl.CRF, "eager"), *(pytest.param(kind, "aot_eager", marks=pytest.mark.slow) for kind in KINDS)],
+)
+def test_every_loss_compiles_to_one_graph(kind, backend):
+    model, inputs = model_and_inputs(kind)
     torch._dynamo.reset()
-    # Tracing the backward pass takes long, and the CRF's losses hold all the operators that the others use.
-    compiled = torch.compile(every_loss, fullgraph=True, backend="aot_eager" if kind is tl.CRF else "eager")
+    compiled = torch.compile(every_loss, fullgraph=True, backend=backend)
     actual, expected = compiled(model, *inputs), every_loss(model, *inputs)
     assert_close((actual, gradient(actual.sum(), inputs)), (expected, gradient(expected.sum(), inputs)))
 

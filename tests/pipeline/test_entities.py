@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchlinear as tl
 from tests.oracle import all_paths
@@ -35,3 +36,36 @@ def test_entity_probabilities_equal_enumeration(scheme, kind, order, constrained
         if constrained:
             labels = [names[label] for label in paths[totals.argmax()]]
             assert schemes.repair(labels, scheme) == labels
+
+
+def test_a_name_may_stand_for_several_states():
+    torch.manual_seed(0)
+    names, scores = NAMES["bio"], torch.randn(3, 6, 5).double()
+    halves = tl.Chain(scores.repeat(1, 1, 2), torch.zeros(11, 11))
+    found, expected = tl.find_entities(halves, names * 2), tl.find_entities(tl.Softmax(5)(scores), names)
+    assert [entity for some in found for entity in some] == [pytest.approx(e) for some in expected for e in some]
+
+
+class Allocations(TorchDispatchMode):
+    """Counts the numbers in all the tensors that torch makes."""
+
+    total = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        self.total += result.numel() if isinstance(result, torch.Tensor) and not operation.is_view else 0
+        return result
+
+
+def numbers_made(types, length, order):
+    torch.manual_seed(0)
+    names = ["O", *(f"{prefix}-{kind}" for kind in range(types) for prefix in "BI")]
+    chain = tl.CRF(len(names), order=order)(torch.randn(1, length, len(names)))
+    with tl.use_backend("numba"), Allocations() as allocations:
+        assert len(tl.find_entities(chain, names)[0]) > length / 3
+    return allocations.total
+
+
+def test_the_work_is_linear_in_tokens_at_second_order_and_in_labels_at_first():
+    assert numbers_made(2, 400, order=2) < 5 * numbers_made(2, 100, order=2)
+    assert numbers_made(40, 200, order=1) < 5 * numbers_made(10, 200, order=1)

@@ -22,6 +22,7 @@ def table(path):
         ("pos_tagging", {"taggers.md": 7, "equal-information.md": 4}, 0),
         ("named_entities", {"results.md": 15}, 0),
         ("chunking", {"published.md": 1, "solvers.md": 4}, 1),
+        ("ocr_letters", {"results.md": 3}, 0),
         ("regularisation", {"results.md": 2}, 1),
     ],
 )

@@ -2,7 +2,9 @@ import json
 import random
 import re
 
+import numpy as np
 import pytest
+import torch
 
 from tests.text.readers.reading import FILES
 from torchlinear.text.metrics import Scores, evaluate, segmentation_scores
@@ -115,3 +117,15 @@ def test_segments_need_both_ends_and_the_label():
 def test_errors(gold, predicted, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         evaluate(gold, predicted, **options)
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.array, list, lambda rows: [list(torch.tensor(row)) for row in rows]])
+def test_ids_in_any_container_are_scored_and_minus_100_is_skipped(form):
+    gold, predicted = form([[0, 1, 1, -100], [-100, 2, -100, 2]]), form([[0, 1, 2, -100], [1, 2, 0, 2]])
+    assert evaluate(gold, gold).accuracy == 1
+    report = evaluate(gold, predicted, unknown=[[False, False, True, True]] * 2)
+    assert (report.tokens, report.accuracy, report.confusions) == (5, 0.8, {(1, 2): 1})
+    assert (report.unknown_tokens, report.unknown_accuracy) == (2, 0.5)
+    assert segmentation_scores(gold, predicted) == (2, 4, 3)
+    with pytest.raises(TypeError, match="one for each sentence"):
+        evaluate(gold[0], predicted[0])

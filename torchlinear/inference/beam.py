@@ -22,6 +22,7 @@ from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels import rows
 from torchlinear.kernels.rows import IGNORE
+from torchlinear.text.errors import InputError
 
 __all__ = ["Beam", "History"]
 
@@ -187,7 +188,9 @@ class Beam:
             if totals[:, 0].isneginf().any():
                 paths, totals = self._decode(self._completable())
             if (failed := ~totals[:, 0].isfinite()).any():
-                raise ValueError(f"sequence {int(failed.nonzero()[0])} has no legal path within the beam")
+                raise InputError(
+                    "there is no legal path within the beam", example=int(failed.nonzero()[0]), noun="sequence"
+                )
             self._found = paths, totals
         return self._found
 
@@ -266,7 +269,9 @@ class Beam:
         width, size, start = self._width, self.num_labels, 0
         count, slots = max(plan.active, default=0), width + (gold is not None)
         # Totals grow with the length; in float32 they would soon hide the differences between hypotheses.
-        totals = scores.new_zeros(count, slots, dtype=torch.float32 if scores.is_mps else torch.float64)
+        totals = scores.new_zeros(
+            count, slots, dtype=torch.float64 if rows.has_float64(scores.device) else torch.float32
+        )
         totals[:, 1:width] = -torch.inf
         before = last = plan.rows.new_full((count, slots), size)
         prefixes, visited, contexts = last[..., None], last[:, :0], last.new_zeros(count, slots, 0)

@@ -158,7 +158,7 @@ class Chain:
         if count is not None and count < 1:
             raise ValueError(f"count must be at least 1, not {count}")
         device = self.scores.device
-        dtype = torch.float32 if device.type == "mps" else torch.float64
+        dtype = torch.float64 if rows.has_float64(device) else torch.float32
         size = count or 1, self.scores.shape[0]
         if generator is None:  # with dynamic shapes, the compiler refuses even generator=None
             uniforms = torch.rand(size, dtype=dtype, device=device)

@@ -7,17 +7,33 @@ from torch import Tensor
 
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels import lattice, ops, rows
+from torchlinear.text.errors import InputError
 
 
-class LabelError(ValueError, IndexError):
+class BatchError(InputError):
+    """A bad value in a batch. In the `message`, "{place}" stands for its `example` and `token` in words."""
+
+    def __init__(self, message: str, example: int | None = None, token: int | None = None) -> None:
+        super().__init__(message.replace("{place}", ""), example=example, token=token, noun="sequence")
+        self.message = message
+
+    def __str__(self) -> str:
+        if self.origin is not None or self.data is not None or self.noun != "sequence":
+            return super().__str__()  # a caller knows the place better
+        example = f"example {self.example}"
+        place = f" of {example}" if self.token is None else f" at sequence {self.example}, position {self.token}"
+        return self.message.replace("{place}", place)
+
+
+class LabelError(BatchError, IndexError):
     """A label out of range. It is an IndexError too, since `cross_entropy` and pytorch-crf raise that."""
 
 
-def place(layout: Layout, flagged: Tensor) -> tuple[int, str]:
-    """Return the first row that is `flagged` [N], and its place in words."""
+def place(layout: Layout, flagged: Tensor) -> tuple[int, tuple[int, int]]:
+    """Return the first row that is `flagged` [N], and its sequence and position."""
     row = int(flagged.nonzero()[0])
     sequence = int(torch.searchsorted(layout.offsets, row, right=True)) - 1
-    return row, f"sequence {sequence}, position {row - int(layout.offsets[sequence])}"
+    return row, (sequence, row - int(layout.offsets[sequence]))
 
 
 def check_labels(labels: Tensor, live: Tensor, layout: Layout, num_labels: int) -> None:
@@ -27,7 +43,7 @@ def check_labels(labels: Tensor, live: Tensor, layout: Layout, num_labels: int) 
         row, where = place(layout, bad)
         remedy = "mask that position too" if labels[row] == rows.IGNORE else "mark padding with -100 or the mask"
         raise LabelError(
-            f"label {int(labels[row])} at {where} is out of range: expected 0 to {num_labels - 1}; {remedy}"
+            f"label {int(labels[row])}{{place}} is out of range: expected 0 to {num_labels - 1}; {remedy}", *where
         )
 
 
@@ -39,7 +55,7 @@ def check_values(scores: Tensor, transitions: Tensor, layout: Layout, live: Tens
     bad = live & ~(scores < math.inf).flatten(1).all(1)
     if bad.any():
         row, where = place(layout, bad)
-        raise ValueError(f"a score at {where} is {scores[row].max().item()}; only finite and -inf are allowed")
+        raise BatchError(f"a score{{place}} is {scores[row].max().item()}; only finite and -inf are allowed", *where)
 
 
 def check_gold(scores: Tensor, transitions: Tensor, layout: Layout, live: Tensor, labels: Tensor) -> None:
@@ -58,8 +74,8 @@ def check_gold(scores: Tensor, transitions: Tensor, layout: Layout, live: Tensor
         cause = "has a score of -inf"
     else:
         cause = "cannot end a sequence"
-    raise ValueError(
-        f"the gold path is illegal at {where}: label {label} {cause}; repair the labels or loosen the constraints"
+    raise BatchError(
+        f"the gold path is illegal{{place}}: label {label} {cause}; repair the labels or loosen the constraints", *where
     )
 
 
@@ -75,7 +91,5 @@ def check_paths(scores: Tensor, transitions: Tensor, layout: Layout, live: Tenso
         alpha = lattice.advance(alpha, lattice.local_scores(scores[first + position][None], transitions[None]))[0]
         if alpha.max() == -math.inf:
             break
-    raise ValueError(
-        f"there is no legal path: every path is forbidden by sequence {sequence}, position {position}; "
-        "loosen the constraints or the restriction"
-    )
+    message = "there is no legal path: every path is forbidden{place}; loosen the constraints or the restriction"
+    raise BatchError(message, sequence, position)

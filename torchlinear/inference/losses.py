@@ -3,7 +3,7 @@
     gold labels y       - sum_t w_t c[y_t] log p(y_t | y_1 .. y_t-1, x),  which with no weights is - log p(y | x)
     soft targets q      the mean of that over the legal paths, each with a probability in proportion to prod_t q[t, y_t]
     partial labels      - log of the summed probability of the paths that they allow
-    max-margin          max_y' (score(y') + cost(y', y)) - score(y)               Taskar, Guestrin and Koller 2003
+    max-margin          max_y' (score(y') + cost(y', y)) - score(y)
 
 A path or label that is forbidden has an infinite loss.
 """

@@ -8,6 +8,12 @@ from torch import Tensor
 
 IGNORE = -100
 """The label of a position that does not exist."""
+WITHOUT_FLOAT64 = {"mps"}
+
+
+def has_float64(device: torch.device) -> bool:
+    """Whether tensors on `device` may be float64. Those of Apple's GPUs may not."""
+    return device.type not in WITHOUT_FLOAT64
 
 
 def live_rows(like: Tensor, mask: Tensor | None, labels: Tensor | None = None) -> Tensor:
@@ -61,7 +67,7 @@ def flat_index(labels: list[Tensor], size: int) -> Tensor:
 
 def sum_by_sequence(values: Tensor, offsets: Tensor) -> Tensor:
     """Sum `values` [N,...] into [B,...], in float64 where the device has it."""
-    wide = values if values.device.type == "mps" else values.double()
+    wide = values.double() if has_float64(values.device) else values
     totals = wide.new_zeros(offsets.shape[0] - 1, *values.shape[1:]).index_add(
         0, owners(offsets, values.shape[0]), wide
     )

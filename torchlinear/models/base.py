@@ -172,7 +172,7 @@ def parameter_groups(model: nn.Module, *, transitions_lr: float) -> list[dict[st
     They start at zero and must grow to several units, which a rate fit for a pretrained encoder never allows.
     """
     tables = [module.weight for module in model.modules() if isinstance(module, Transitions)]
-    if not any(isinstance(module, ChainModel) for module in model.modules()):
+    if not tables and not any(isinstance(module, ChainModel) for module in model.modules()):
         raise ValueError(f"{type(model).__name__} has no torchlinear CRF or MEMM inside, so it has no transitions")
     rest = [parameter for parameter in model.parameters() if not any(parameter is table for table in tables)]
     groups: list[dict[str, Any]] = [{"params": rest}, {"params": tables, "lr": transitions_lr}]

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchlinear.kernels.rows import owners
+from torchlinear.kernels.rows import has_float64, owners
 from torchlinear.kernels.sparse import Pattern, product
 from torchlinear.models.columns import ColumnLinear, Columns, Inputs, Run, powers_of
 from torchlinear.models.sparse import SparseFeatures
@@ -30,6 +30,16 @@ def check_smoothing(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a finite number, at least 0, got {value!r}")
     return float(value)
+
+
+def exact(values: Tensor) -> Tensor:
+    """Return `values` in float64: on their device, or on the CPU if that has no float64."""
+    return (values if has_float64(values.device) else values.cpu()).double()
+
+
+def assign(weights: Tensor, values: Tensor) -> None:
+    """Copy `exact` values into `weights`. They are rounded first, so that no float64 reaches the device."""
+    weights.copy_(values.to(weights.dtype))
 
 
 def log_shares(counts: Tensor, dim: int) -> Tensor:
@@ -82,20 +92,20 @@ class Discrete(nn.Module):
 
     def count(self, features: SparseFeatures, labels: Tensor, weights: Tensor) -> Tensor:
         """The weighted count [A,K] of each attribute with each label."""
-        rows = owners(features.offsets, len(features.indices))
-        amounts = weights[rows] if features.values is None else weights[rows] * features.values
-        places = features.indices.long() * self.logits.shape[1] + labels[rows]
+        rows = owners(features.offsets, len(features.indices)).to(weights.device)
+        amounts = weights[rows] if features.values is None else weights[rows] * exact(features.values)
+        places = features.indices.to(rows) * self.logits.shape[1] + labels[rows]
         return weights.new_zeros(self.logits.numel()).index_add_(0, places, amounts).view_as(self.logits)
 
     def estimate(self, counts: Tensor, totals: Tensor) -> None:
         """Set the parameters from `counts` [A,K] and the count [K] of each label."""
         for (logits, rival), part in zip(self._by_run(), counts.split([run.size for run in self.runs])):
             if rival is None:
-                logits.copy_(log_shares(part + self.smoothing, 0))
+                assign(logits, log_shares(part + self.smoothing, 0))
             else:
                 present, absent = log_shares(torch.stack([part, (totals - part).clamp(min=0)]) + self.smoothing, 0)
-                logits.copy_(present)
-                rival.copy_(absent)
+                assign(logits, present)
+                assign(rival, absent)
 
     def _by_run(self) -> list[tuple[Tensor, Tensor | None]]:
         """Views of the logits of each run and, if it is Bernoulli, of its absent logits."""
@@ -124,19 +134,19 @@ class Gaussian(nn.Module):
         They are float64: a column that never varied in training can add -1e9 to every label, and drown the others.
         """
         # The polynomial needs no [N,G,K] array, and in standard units and float64 its terms do not cancel badly.
-        standard = (numbers.double() - self.centre) / self.scale
+        standard = (exact(numbers) - exact(self.centre)) / exact(self.scale)
         return powers_of(standard) @ self.coefficients(0.0, 1.0).flatten(0, 1)
 
     def coefficients(self, centre: Tensor | float, scale: Tensor | float) -> Tensor:
         """The log-density as a polynomial [3,G,K] in `centre + scale * z`, where z is x in standard units."""
-        means, variances = centre + scale * self.means.double(), scale**2 * self.log_variances.double().exp()
-        constants = self.log_variances.double() + 2 * self.scale.double().log()[:, None] + math.log(2 * math.pi)
+        means, variances = centre + scale * exact(self.means), scale**2 * exact(self.log_variances).exp()
+        constants = exact(self.log_variances) + 2 * exact(self.scale).log()[:, None] + math.log(2 * math.pi)
         return -0.5 * torch.stack([means**2 / variances + constants, -2 * means / variances, 1 / variances])
 
     @torch.no_grad()
     def standardize(self, batches: Iterable[Tensor]) -> None:
         """Take the units from `batches` of numbers [N,G] and reset the parameters: a start for gradient solvers."""
-        sums = torch.stack([powers_of(numbers.double() - self.centre).sum(0) for numbers in batches]).sum(0)
+        sums = torch.stack([powers_of(exact(numbers) - exact(self.centre)).sum(0) for numbers in batches]).sum(0)
         self.estimate(sums.view(3, -1, 1))
         self.means.zero_()
         self.log_variances.zero_()
@@ -145,7 +155,7 @@ class Gaussian(nn.Module):
         """The weighted sums [3,G,K] of 1, x and x^2, with x measured from `centre`."""
         counted = weights > 0
         memberships = functional.one_hot(labels[counted], self.means.shape[1]) * weights[counted, None]
-        return (powers_of(numbers[counted].double() - self.centre).T @ memberships).view(3, *self.means.shape)
+        return (powers_of(exact(numbers)[counted] - exact(self.centre)).T @ memberships).view(3, *self.means.shape)
 
     def estimate(self, sums: Tensor) -> None:
         """Set the parameters from `sums` [3,G,K]. A label that has no value in a column gets that of all labels."""
@@ -154,11 +164,12 @@ class Gaussian(nn.Module):
         means, squares = (sums[1:] / sums[0]).nan_to_num()
         variances = (squares - means**2).clamp(min=0)
         variances += _VARIANCE_FLOOR * (float(variances[:, -1].max()) or 1.0)
-        means += self.centre[:, None]
-        self.centre.copy_(means[:, -1])
-        self.scale.copy_(variances[:, -1].sqrt())
-        self.means.copy_((means[:, :-1] - self.centre[:, None]) / self.scale[:, None])
-        self.log_variances.copy_(variances[:, :-1].log() - 2 * self.scale[:, None].log())
+        means += exact(self.centre)[:, None]
+        assign(self.centre, means[:, -1])
+        assign(self.scale, variances[:, -1].sqrt())
+        centre, scale = exact(self.centre)[:, None], exact(self.scale)[:, None]
+        assign(self.means, (means[:, :-1] - centre) / scale)
+        assign(self.log_variances, variances[:, :-1].log() - 2 * scale.log())
 
 
 class Emissions(nn.Module):
@@ -176,15 +187,27 @@ class Emissions(nn.Module):
         self.gaussian = Gaussian(self.columns.num_gaussians, num_labels) if self.columns.num_gaussians else None
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """Return the log-likelihoods [..., K]."""
+        """Return the log-likelihoods [..., K], less their `constants` if there are any."""
         features, numbers = self.columns(inputs)
-        parts = [(self.discrete, features), (self.gaussian, numbers.flatten(0, -2))]
-        first, *others = (module(part) for module, part in parts if module is not None)
-        scores: Tensor = sum(others, first)
+        parts = [] if self.discrete is None else [self.discrete(features)]
+        if self.gaussian is not None:
+            densities = self.gaussian(numbers.flatten(0, -2))
+            if not has_float64(numbers.device):
+                densities = (densities - densities.detach().amax(1, keepdim=True)).float().to(numbers.device)
+            parts.append(densities)
+        scores: Tensor = sum(parts[1:], parts[0])
         return scores.view(*features.shape, self.num_labels)
 
+    @torch.no_grad()
+    def constants(self, inputs: Inputs) -> Tensor | None:
+        """On a device with no float64, each row's highest Gaussian log-density [N], which would drown the scores."""
+        if self.gaussian is None or has_float64(self.gaussian.centre.device):
+            return None
+        peaks: Tensor = self.gaussian(self.columns(inputs)[1].flatten(0, -2)).amax(1)
+        return peaks.float().to(self.gaussian.centre.device)
+
     def count(self, inputs: Inputs, labels: Tensor, weights: Tensor) -> dict[str, Tensor]:
-        """The sums that `estimate` needs, over rows with valid `labels` [N] and float64 `weights` [N]."""
+        """The sums that `estimate` needs, over rows with valid `labels` [N] and `exact` `weights` [N] beside them."""
         features, numbers = self.columns(inputs)
         counts = {"labels": weights.new_zeros(self.num_labels).index_add_(0, labels, weights)}
         if self.discrete is not None:
@@ -212,8 +235,8 @@ class Emissions(nn.Module):
             linear.discrete.weight.copy_(present if absent is None else present - absent)
             linear.discrete.bias.add_(0 if absent is None else absent.sum(0))
         if self.gaussian is not None and linear.powers is not None:
-            centre, scale = self.gaussian.centre.double()[:, None], self.gaussian.scale.double()[:, None]
-            linear.powers.copy_(self.gaussian.coefficients(centre, scale))
+            centre, scale = exact(self.gaussian.centre)[:, None], exact(self.gaussian.scale)[:, None]
+            assign(linear.powers, self.gaussian.coefficients(centre, scale))
         if not all(parameter.isfinite().all() for parameter in linear.parameters()):
             raise ValueError("a probability of 0 would be an infinite weight; estimate with smoothing above 0")
         return linear

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchlinear.inference import arguments
+from torchlinear.inference import arguments, diagnosis
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels import rows
 from torchlinear.models.base import ChainModel, Mask
 from torchlinear.models.crf import CRF
-from torchlinear.models.emissions import Emissions, check_smoothing, log_shares
+from torchlinear.models.emissions import Emissions, assign, check_smoothing, exact, log_shares
 from torchlinear.models.transitions import Table, Transitions
 
 __all__ = ["HMM"]
@@ -79,9 +79,9 @@ class TransitionProbabilities(Transitions):
         """Set the weights from `counts`, which has their shape."""
         for weight in self.parameters():
             weight.zero_()
-        allowed = self.normalized().isfinite()
+        allowed = self.normalized().isfinite().to(counts.device)
         smoothed = _BACKOFFS[self.smoothing](counts) if isinstance(self.smoothing, str) else counts + self.smoothing
-        self.weight.copy_(log_shares(smoothed * allowed, -1).masked_fill(~allowed, 0))
+        assign(self.weight, log_shares(smoothed * allowed, -1).masked_fill(~allowed, 0))
 
 
 class HMM(ChainModel):
@@ -122,7 +122,10 @@ class HMM(ChainModel):
 
     def forward(self, inputs: Any, mask: Mask = None) -> Chain:
         """Return p(y | x), for inputs [B,T] or [B,T,F] and `mask` [B,T]."""
-        return Chain(self.encode(_without_padding(inputs, mask)), self.transitions(), mask)
+        inputs = _without_padding(inputs, mask)
+        chain = Chain(self.encode(inputs), self.transitions(), mask)
+        constants = self.encoder.constants(inputs) if isinstance(self.encoder, Emissions) else None
+        return chain.with_scores(chain.scores, constants=constants)
 
     def log_joint(self, inputs: Any, labels: Tensor, mask: Mask = None) -> Tensor:
         """Return log p(x, y) [B] for `labels` [B,T]."""
@@ -137,16 +140,19 @@ class HMM(ChainModel):
         if not hasattr(self.encoder, "count"):
             raise ValueError(f"{type(self.encoder).__name__} has no `count` method; train it with a gradient solver")
         chain, labels = self._labelled(inputs, labels, mask)
-        live, offsets, size = chain.live, chain.layout.offsets, self.num_labels + 1
-        labels, amounts = labels.masked_fill(~live, 0), live.double()
-        if (weights := arguments.loss_weights(weights, "sum", len(chain.layout), amounts)) is not None:
+        amounts, size = exact(chain.live), self.num_labels + 1
+        live, offsets, labels = (part.to(amounts.device) for part in (chain.live, chain.layout.offsets, labels))
+        diagnosis.check_labels(labels, live, Layout(offsets, chain.layout.length), self.num_labels)
+        labels = labels.masked_fill(~live, 0)
+        if weights is not None:
+            weights = arguments.checked_weights("weights", exact(weights), (len(chain),), amounts)
             amounts = amounts * rows.spread(weights, offsets, amounts)
         runs = [*rows.histories(labels, offsets, live, self.num_labels, self.order), labels]
         moves = amounts.new_zeros(size ** len(runs)).index_add_(0, rows.flat_index(runs, size), amounts)
         stops = rows.flat_index([*runs[1:], torch.full_like(labels, self.num_labels)], size)
         moves.index_add_(0, stops, amounts * ~rows.neighbours(offsets, live, 1)[1])
         emitted = self.encoder.count(_without_padding(inputs, mask), labels, amounts)
-        return {**emitted, "transitions": moves.view_as(chain.transitions)}
+        return {**emitted, "transitions": moves.view(chain.transitions.shape)}
 
     def estimate(self, counts: Mapping[str, Tensor]) -> None:
         """Set the parameters to the smoothed relative frequencies of `counts`."""

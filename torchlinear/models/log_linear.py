@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from torchlinear.inference import arguments
+from torchlinear.inference.diagnosis import BatchError, LabelError
 from torchlinear.inference.losses import softmax_losses, token_losses
 from torchlinear.inference.targets import LossOptions, is_soft, read_targets
 from torchlinear.kernels import lattice, ops, rows
@@ -124,8 +125,8 @@ class LogLinear(Model):
         live = labels != IGNORE
         if ops.readable(labels) and (bad := live & ((labels < 0) | (labels >= self.num_labels))).any():
             index = int(bad.nonzero()[0])
-            raise ValueError(
-                f"label {int(labels[index])} of example {index} is out of range: expected 0 to {self.num_labels - 1}"
+            raise LabelError(
+                f"label {int(labels[index])}{{place}} is out of range: expected 0 to {self.num_labels - 1}", index
             )
         return labels, live
 
@@ -137,7 +138,7 @@ def _refuse_unless_finite(values: Tensor, logits: Tensor) -> None:
     index = int((~values.isfinite()).nonzero()[0])
     best = logits[index].max().item()
     if best == -math.inf:
-        raise ValueError(f"example {index} has no candidate label: every label is masked or has a score of -inf")
+        raise BatchError("there is no candidate label{place}: every label is masked or has a score of -inf", index)
     if not math.isfinite(best):
-        raise ValueError(f"a score of example {index} is {best}; only finite and -inf are allowed")
-    raise ValueError(f"the gold label of example {index} is not among its candidates, or has a score of -inf")
+        raise BatchError(f"a score{{place}} is {best}; only finite and -inf are allowed", index)
+    raise BatchError("the gold label{place} is not among its candidates, or has a score of -inf", index)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchlinear.inference import arguments
 from torchlinear.models.columns import Inputs
-from torchlinear.models.emissions import Emissions, log_shares
+from torchlinear.models.emissions import Emissions, assign, exact, log_shares
 from torchlinear.models.log_linear import LogLinear
 
 __all__ = ["NaiveBayes"]
@@ -28,7 +28,7 @@ class NaiveBayes(LogLinear):
             "multinomial" (adjacent ones are the counts of one distribution), "gaussian", or a number n for codes 0
             to n-1. NaN in the last two, or a negative code, is a missing value. The inputs may instead be
             `SparseFeatures` with n attributes for each categorical column, in a tuple with a tensor [B,G] if there
-            are G Gaussian columns. With Gaussian columns, results are float64.
+            are G Gaussian columns. With Gaussian columns, results are float64 where the device has it.
         smoothing: what counting adds to the count of each discrete outcome. The labels' counts are not smoothed.
 
     Attributes:
@@ -45,13 +45,15 @@ class NaiveBayes(LogLinear):
         self.bias = nn.Parameter(torch.zeros(self.num_labels))
 
     def encode(self, inputs: Inputs) -> Tensor:
-        """Return log p(x, y) for every label: [B,K]."""
+        """Return log p(x, y) for every label [B,K], less any `Emissions.constants`."""
         return super().encode(inputs) + self.bias.log_softmax(0)
 
     def log_joint(self, inputs: Inputs, labels: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return log p(x, y) [B] for `labels` [B]; 0 where the label is -100. Candidates play no part in it."""
         scores = self._logits(inputs, None)
         labels, live = self._gold(labels, scores)
+        if (constants := self.encoder.constants(inputs)) is not None:
+            scores = scores + constants[:, None]
         return torch.where(live, scores.gather(1, labels.clamp(min=0)[:, None])[:, 0], 0)
 
     @torch.no_grad()
@@ -60,15 +62,16 @@ class NaiveBayes(LogLinear):
     ) -> dict[str, Tensor]:
         """Return the counts of one batch. They add up over batches, and `estimate` takes the sum."""
         labels, live = self._gold(labels, self._logits(inputs, None))
-        amounts = live.double()
-        weights = arguments.loss_weights(weights, "sum", len(labels), amounts)
-        return self.encoder.count(inputs, labels.clamp(min=0), amounts if weights is None else amounts * weights)
+        amounts = exact(live)
+        if weights is not None:
+            amounts = amounts * arguments.checked_weights("weights", exact(weights), (len(labels),), amounts)
+        return self.encoder.count(inputs, labels.clamp(min=0).to(amounts.device), amounts)
 
     @torch.no_grad()
     def estimate(self, counts: Mapping[str, Tensor]) -> None:
         """Set the parameters to the smoothed relative frequencies of `counts`."""
         self.encoder.estimate(counts)
-        self.bias.copy_(log_shares(counts["labels"], 0))
+        assign(self.bias, log_shares(counts["labels"], 0))
 
     def to_log_linear(self) -> LogLinear:
         """Return a `LogLinear` with the same inputs and the same p(y | x), and weights of its own.

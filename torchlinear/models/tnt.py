@@ -16,7 +16,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from torchlinear.models.emissions import check_smoothing, log_shares
+from torchlinear.models.emissions import assign, check_smoothing, log_shares
 from torchlinear.models.hmm import HMM, TransitionProbabilities
 from torchlinear.models.transitions import Table
 from torchlinear.text.spelling import SuffixTree
@@ -66,19 +66,20 @@ class SuffixEmissions(nn.Module):
 
     def count(self, rows: Tensor, states: Tensor, weights: Tensor) -> dict[str, Tensor]:
         """The weighted count [R,K] of each word with each tag."""
-        places = rows.flatten().long() * self.weight.shape[1] + states // 2
-        return {"words": weights.new_zeros(self.weight.numel()).index_add_(0, places, weights).view_as(self.weight)}
+        places = rows.flatten().to(states) * self.weight.shape[1] + states // 2
+        return {"words": weights.new_zeros(self.weight.numel()).index_add_(0, places, weights).view(self.weight.shape)}
 
     @torch.no_grad()
     def estimate(self, counts: Mapping[str, Tensor]) -> None:
         """Pass the counts of rare words up to their suffixes, and the smoothed distributions back down."""
         table = counts["words"].clone()
+        parents, capitalized, rare = (part.to(table.device) for part in (self.parents, self.capitalized, self.rare))
         prior = log_shares(table.sum(0), 0).exp()
-        states = table.new_zeros(2, len(prior)).index_add_(0, self.capitalized, table) + prior
+        states = table.new_zeros(2, len(prior)).index_add_(0, capitalized, table) + prior
         roots, *suffixes, words = self.levels
-        table.index_add_(0, self.parents[words], table[words] * self.rare[words, None])
+        table.index_add_(0, parents[words], table[words] * rare[words, None])
         for level in reversed(suffixes):
-            table.index_add_(0, self.parents[level], table[level].clone())
+            table.index_add_(0, parents[level], table[level].clone())
         totals = table.sum(1, keepdim=True)
         strengths = totals * (prior.std() if len(prior) > 1 else 0)
         if self.suffix_smoothing is not None:
@@ -88,12 +89,12 @@ class SuffixEmissions(nn.Module):
         shares = torch.empty_like(table)
         shares[roots] = (table[roots] + prior) / (totals[roots] + 1)
         for level in (*suffixes, words):
-            borrowed = strengths[level] * shares[self.parents[level]]
+            borrowed = strengths[level] * shares[parents[level]]
             shares[level] = (table[level] + borrowed) / (totals[level] + strengths[level])
         if self.prune:
             shares[(shares < _PRUNE_BELOW * shares.amax(1, keepdim=True)) & (table == 0)] = 0
         joint = shares * torch.where(totals > 0, totals, 1)
-        self.weight.copy_((joint / states[self.capitalized]).nan_to_num().log())
+        assign(self.weight, (joint / states[capitalized]).nan_to_num().log())
 
     def to_linear(self) -> nn.Embedding:
         """The same scores as a table of weights."""

@@ -19,6 +19,8 @@ from torchlinear.text.schemes import Span, SpanCounts, Spelling, scheme_name, sp
 
 __all__ = ["Report", "Scorer", "Scores", "evaluate", "segmentation_scores"]
 
+_PADDING: Any = -100
+
 
 class Scores(NamedTuple):
     """How many things were `correct`, of those `predicted` and of those in the `gold` labels."""
@@ -170,10 +172,17 @@ class Scorer:
         *,
         example: Example | None = None,
     ) -> None:
-        """Count one sentence. `unknown` flags the words that training never saw; `example` gives places for notes."""
-        _check_lengths(self._sequences, gold, predicted)
+        """Count one sentence. `unknown` flags the words that training never saw; `example` gives places for notes.
+
+        A gold label of -100 is padding, and is skipped.
+        """
+        gold, predicted = _listed(self._sequences, gold, predicted)
         if unknown is not None and len(unknown) != len(gold):
             raise ValueError(f"sequence {self._sequences} has {len(gold)} labels but {len(unknown)} unknown flags")
+        if _PADDING in gold:
+            kept = [label != _PADDING for label in gold]
+            gold, predicted = list(compress(gold, kept)), list(compress(predicted, kept))
+            unknown = None if unknown is None else list(compress(unknown, kept))
         if self._scheme is not None:
             self._add_spans(gold, predicted, example)
         if unknown is not None:
@@ -260,7 +269,7 @@ def evaluate(
     scheme: str | None = "auto",
     strict: bool = False,
 ) -> Report:
-    """Score predicted labels against gold ones, each a list of sentences. See `Scorer` for the options."""
+    """Score predicted labels against gold ones, each a list of sentences or a tensor of ids. Options: `Scorer`."""
     scorer = Scorer(scheme=scheme, strict=strict)
     streams: dict[str, Iterable[Any]] = {"gold": gold, "predicted": predicted}
     for sentence in _aligned(streams if unknown is None else {**streams, "unknown": unknown}):
@@ -275,13 +284,14 @@ def segmentation_scores(gold: Iterable[Sequence[str]], predicted: Iterable[Seque
     """
     scores = []
     for number, (gold_labels, predicted_labels) in enumerate(_aligned({"gold": gold, "predicted": predicted})):
-        _check_lengths(number, gold_labels, predicted_labels)
-        wanted, given = set(_segments(gold_labels)), set(_segments(predicted_labels))
+        sides = _listed(number, gold_labels, predicted_labels)
+        kept = [label != _PADDING for label in sides[0]]
+        wanted, given = (set(_segments(compress(labels, kept))) for labels in sides)
         scores.append(Scores(len(wanted & given), len(given), len(wanted)))
     return _total(scores)
 
 
-def _segments(labels: Sequence[str]) -> Iterator[Span]:
+def _segments(labels: Iterable[str]) -> Iterator[Span]:
     end = 0
     for label, run in groupby(labels):
         start, end = end, end + len(list(run))
@@ -297,12 +307,20 @@ def _aligned(streams: Mapping[str, Iterable[Any]]) -> Iterator[tuple[Any, ...]]:
         yield items
 
 
-def _check_lengths(number: int, gold: Sequence[str], predicted: Sequence[str]) -> None:
-    for labels in (gold, predicted):
+def _listed(number: int, *sides: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Gold and predicted labels of one length, as Python's own values: a tensor's elements never equal as keys."""
+    lists = []
+    for labels in sides:
+        labels = labels.tolist() if hasattr(labels, "tolist") else labels
         if isinstance(labels, str):
             raise TypeError(f"sequence {number}: expected a list of labels, got the string {labels[:40]!r}")
+        if not hasattr(labels, "__len__"):
+            raise TypeError(f"sequence {number}: expected a list of labels, got {labels!r}; pass one for each sentence")
+        lists.append([label.item() for label in labels] if hasattr(next(iter(labels), None), "item") else labels)
+    gold, predicted = lists
     if len(gold) != len(predicted):
         raise ValueError(f"sequence {number} has {len(gold)} gold labels but {len(predicted)} predicted")
+    return gold, predicted
 
 
 def _by_key(pairs: Mapping[tuple[str, str], int]) -> dict[str, Scores]:

@@ -18,6 +18,7 @@ import torchlinear as tl
 from tests.kernels.cuda import scenarios
 from tests.kernels.cuda.watch import Watch, aten, tensors_in
 from tests.training.problems import tagging
+from torchlinear.kernels import rows
 from torchlinear.training.checkpoint import load_checkpoint
 from torchlinear.training.randomness import Randomness
 
@@ -153,3 +154,40 @@ def test_a_loss_that_is_not_finite_on_the_device_names_its_batch_before_a_checkp
     assert all(
         value.isfinite().all() for value in load_checkpoint(Path("run/checkpoint.safetensors"))["model"].values()
     )
+
+
+class WithoutFloat64(Simulation):
+    """Refuses float64 on the device, as Apple's GPUs do."""
+
+    def run(self, operation, arguments, keywords):
+        results = super().run(operation, arguments, keywords)
+        assert not any(tensor.dtype == torch.float64 for tensor in tensors_in(results) if not tensor.is_cpu), operation
+        return results
+
+
+def test_counting_and_iterative_scaling_need_no_float64_on_the_device(monkeypatch):
+    monkeypatch.setattr(rows, "WITHOUT_FLOAT64", {DEVICE.type})
+    torch.manual_seed(0)
+    labels, columns = torch.randint(2, (4, 5)), ["gaussian", "gaussian", "bernoulli"]
+    table = torch.stack([torch.randn(4, 5) + labels, torch.zeros(4, 5), torch.randint(2, (4, 5))], -1)
+    unusual = table + torch.tensor([0.0, 1.0, 0.0])  # in a column that never varied, this adds -1e9 to every label
+
+    def answers(device):
+        hmm, bayes = tl.HMM(2, columns).to(device), tl.NaiveBayes(2, columns).to(device)
+        maxent = tl.LogLinear(2, encoder=torch.nn.Linear(3, 2, bias=False)).to(device)
+        torch.nn.init.zeros_(maxent.encoder.weight)
+        examples, asked, gold = (table.flatten(0, 1), labels.flatten()), unusual.to(device), labels.to(device)
+        tl.Trainer(tl.Counting(), run_dir=None).fit(hmm, [(table, labels, None, torch.ones(4))])
+        tl.Trainer(tl.Counting(), run_dir=None).fit(bayes, [examples])
+        tl.Trainer(tl.GIS(), max_iter=3, run_dir=None).fit(maxent, [(examples[0].abs(), examples[1])])
+        taggers = [tl.Tagger("hmm", order=order, device=device) for order in (1, 2)]
+        found = [hmm(asked).marginals(), hmm.log_joint(asked, gold), bayes(asked[0]).probs, maxent(asked[0]).probs]
+        found += [bayes.log_joint(asked[0], gold[0]), bayes.to_log_linear().decode(table[0].to(device))]
+        for tagger in taggers:
+            tagger.fit(scenarios.SENTENCES, scenarios.LABELS, trainer=tl.Trainer(run_dir=None))
+            found.append(tagger.chain(scenarios.SENTENCES).marginals())
+        return [values.detach().cpu().float() for values in found]
+
+    with WithoutFloat64():
+        actual = answers(DEVICE)
+    torch.testing.assert_close(actual, answers("cpu"), rtol=1e-4, atol=1e-4)

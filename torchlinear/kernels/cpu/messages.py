@@ -1,10 +1,15 @@
 """Forward and backward messages and their gradient, in log space. Arguments and results are those of `reference`.
 
 A history is the last one or two labels as one number, and so a row of the transitions flattened to [H,K+1]. An edge
-adds a label to a history. Forwards, an edge carries weight from its history to the next one; backwards, the other way.
+adds a label to a history. Forwards, it carries weight from its history to the next one; backwards, the other way.
+Only the E edges that the transitions allow are visited.
+
+An edge's weight is a product of three exponentials in float64: of a message, a transition and a score. A token at
+which that product could underflow takes an exponential for each edge instead.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +19,25 @@ from torchlinear.compiler import helper, jit
 from torchlinear.kernels.cpu.batch import Array
 from torchlinear.kernels.rows import live_rows
 
+_SAFE = 220.0  # a product of three exponentials of numbers up to this size is a normal float64
+
+
+class _Graph(NamedTuple):
+    sources: Array  # [E] the history whose message the edge reads
+    targets: Array  # [E] the history whose message it adds to
+    entries: Array  # [E] its place among a token's flattened scores
+    moves: Array  # [E] its transition
+    factors: Array  # [E] the exponential of that; empty if some transition is not safe
+    first: Array  # [H] the message that opens a sweep: the start, or backwards the scores of stopping
+
 
 def messages(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, backwards: bool
 ) -> Tensor:
     """Return the messages [N,*state]."""
     result = transitions.new_zeros(len(scores), *transitions.shape[1:])
-    _send(*_arrays(scores, transitions, offsets, mask), backwards, result.flatten(1).numpy())
+    graph = _graph(scores, transitions, backwards)[0]
+    _send(_flat(scores), graph, *_sequences(scores, offsets, mask), backwards, _flat(result))
     return result
 
 
@@ -35,62 +52,71 @@ def messages_backward(
     gradient: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
-    arrays = _arrays(scores, transitions, offsets, mask)
-    by_row, by_table = np.zeros_like(arrays[0]), np.zeros(arrays[1].shape)
-    _send_back(
-        *arrays, backwards, *(part.flatten(1).numpy(force=True) for part in (result, gradient)), by_row, by_table
+    (graph, edges), by_row = _graph(scores, transitions, backwards), scores.new_zeros(scores.shape)
+    rows, bounds = _sequences(scores, offsets, mask)
+    by_table = np.zeros((len(graph.first), len(transitions)))
+    by_table[edges], by_first = _send_back(
+        _flat(scores), graph, rows, bounds, backwards, _flat(result), _flat(gradient), _flat(by_row)
     )
-    return torch.from_numpy(by_row).view(scores.shape), torch.from_numpy(by_table).view_as(transitions).to(scores.dtype)
+    by_table[:, -1] = by_first if backwards else 0
+    return by_row, torch.from_numpy(by_table).view_as(transitions).to(scores.dtype)
 
 
-def _arrays(
-    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None
-) -> tuple[Array, Array, Array, Array]:
-    """Return scores [N,1 or K+1,K], the table [H,K+1], the live rows, and where each sequence starts among those."""
-    values = np.ascontiguousarray((scores if scores.dim() == 3 else scores[:, None]).numpy(force=True))
+def _flat(values: Tensor) -> Array:
+    return values.flatten(1).numpy(force=True)
+
+
+def _sequences(scores: Tensor, offsets: Tensor, mask: Tensor | None) -> tuple[Array, Array]:
+    """Return the live rows, and where each sequence starts among those."""
     rows = np.flatnonzero(live_rows(scores, mask).numpy())
-    return values, transitions.flatten(0, -2).numpy(force=True), rows, np.searchsorted(rows, offsets.numpy())
+    return rows, np.searchsorted(rows, offsets.numpy())
+
+
+def _graph(scores: Tensor, transitions: Tensor, backwards: bool) -> tuple[_Graph, tuple[Array, Array]]:
+    """Return the edges, and the history and the label of each."""
+    table, span = transitions.flatten(0, -2).numpy(force=True).astype(np.float64), len(transitions)
+    histories, labels = np.divmod(np.flatnonzero(table[:, :-1] != -math.inf), span - 1)
+    following = labels if transitions.dim() == 2 else histories % span * span + labels
+    entries = labels if scores.dim() == 2 else histories % span * (span - 1) + labels
+    moves = table[histories, labels]
+    factors = np.exp(moves if (np.abs(moves) < _SAFE).all() else moves[:0])
+    if backwards:
+        return _Graph(following, histories, entries, moves, factors, table[:, -1].copy()), (histories, labels)
+    start = np.where(np.arange(len(table)) == len(table) - 1, 0.0, -math.inf)
+    return _Graph(histories, following, entries, moves, factors, start), (histories, labels)
 
 
 @helper
-def _successors(table: Array, history: int) -> int:
-    """The history that label 0 leads to; those of the other labels follow it."""
-    span: int = table.shape[1]
-    return history % span * span if len(table) > span else 0
+def _centre(values: Array, centred: Array) -> bool:
+    """Write `values` less their maximum, and return whether all are then safe or -inf."""
+    peak, safe = -math.inf, True
+    for index in range(len(values)):
+        peak = max(peak, np.float64(values[index]))
+    for index in range(len(values)):
+        centred[index] = values[index] - (0.0 if peak == -math.inf else peak)
+        safe &= centred[index] > -_SAFE or centred[index] == -math.inf
+    return safe
 
 
-@helper
-def _step(scores: Array, table: Array, backwards: bool, message: Array, edges: Array, tops: Array, sums: Array) -> None:
-    """Weigh the `edges` [H,K] of one token. Those that meet at a history weigh exp(tops) * sums together."""
-    peak = -math.inf
-    for previous in range(len(scores)):
-        for label in range(scores.shape[1]):
-            peak = max(peak, np.float64(scores[previous, label]))
-    peak = 0.0 if peak == -math.inf else peak
-    for history in range(len(table)):
-        tops[history], sums[history] = -math.inf, 0.0
-    for history in range(len(table)):
-        first, previous = _successors(table, history), history % len(scores)
-        for label in range(scores.shape[1]):
-            source, target = (first + label, history) if backwards else (history, first + label)
-            edge = (scores[previous, label] - peak) + table[history, label] + message[source]
-            edges[history, label] = edge
-            if edge > tops[target]:
-                tops[target] = edge
-    for history in range(len(table)):
-        first = _successors(table, history)
-        for label in range(scores.shape[1]):
-            target, edge = history if backwards else first + label, edges[history, label]
-            weight = 0.0 if edge == -math.inf else math.exp(edge - tops[target])
-            edges[history, label] = weight
-            sums[target] += weight
-
-
-@helper
-def _open(table: Array, backwards: bool, message: Array) -> None:
-    """Write the first message of a sweep: the start, or backwards the scores of stopping."""
-    for history in range(len(table)):
-        message[history] = table[history, -1] if backwards else 0.0 if history == len(table) - 1 else -math.inf
+@jit
+def _weigh(scores: Array, message: Array, graph: _Graph, weights: Array) -> tuple[Array, Array]:
+    """Write the `weights` [E] of one token's edges. Those that meet at a history weigh exp(tops) * sums together."""
+    own, incoming, sums = np.empty(len(scores)), np.empty(len(message)), np.zeros(len(message))
+    if _centre(scores, own) & _centre(message, incoming) & (len(graph.factors) > 0):
+        own, incoming, tops = np.exp(own), np.exp(incoming), np.zeros(len(message))
+        for edge in range(len(weights)):
+            weights[edge] = incoming[graph.sources[edge]] * graph.factors[edge] * own[graph.entries[edge]]
+            sums[graph.targets[edge]] += weights[edge]
+        return tops, sums
+    tops = np.full(len(message), -math.inf)
+    for edge in range(len(weights)):
+        weights[edge] = incoming[graph.sources[edge]] + graph.moves[edge] + own[graph.entries[edge]]
+        if weights[edge] > tops[graph.targets[edge]]:
+            tops[graph.targets[edge]] = weights[edge]
+    for edge in range(len(weights)):
+        weights[edge] = 0.0 if weights[edge] == -math.inf else math.exp(weights[edge] - tops[graph.targets[edge]])
+        sums[graph.targets[edge]] += weights[edge]
+    return tops, sums
 
 
 @helper
@@ -100,40 +126,29 @@ def _copy(source: Array, target: Array) -> None:
 
 
 @jit
-def _send(scores: Array, table: Array, rows: Array, bounds: Array, backwards: bool, result: Array) -> None:
-    size = len(table)
-    message, tops, sums, edges = np.empty(size), np.empty(size), np.empty(size), np.empty((size, scores.shape[2]))
+def _send(scores: Array, graph: _Graph, rows: Array, bounds: Array, backwards: bool, result: Array) -> None:
+    message, weights = np.empty(len(graph.first)), np.empty(len(graph.moves))
     for sequence in range(len(bounds) - 1):
-        _open(table, backwards, message)
+        _copy(graph.first, message)
         for step in range(bounds[sequence + 1] - bounds[sequence]):
             row = rows[bounds[sequence + 1] - 1 - step if backwards else bounds[sequence] + step]
             if backwards:
                 _copy(message, result[row])
-            _step(scores[row], table, backwards, message, edges, tops, sums)
-            peak = -math.inf
-            for history in range(size):
-                message[history] = -math.inf if sums[history] == 0 else tops[history] + math.log(sums[history])
-                peak = max(peak, message[history])
-            for history in range(size if peak > -math.inf else 0):
-                message[history] -= peak
+            tops, sums = _weigh(scores[row], message, graph, weights)
+            for history in range(len(message)):
+                tops[history] = -math.inf if sums[history] == 0 else tops[history] + math.log(sums[history])
+            _centre(tops, message)
             if not backwards:
                 _copy(message, result[row])
 
 
 @jit
 def _send_back(
-    scores: Array,
-    table: Array,
-    rows: Array,
-    bounds: Array,
-    backwards: bool,
-    result: Array,
-    gradient: Array,
-    by_row: Array,
-    by_table: Array,
-) -> None:
-    size = len(table)
-    message, tops, sums, edges = np.empty(size), np.empty(size), np.empty(size), np.empty((size, scores.shape[2]))
+    scores: Array, graph: _Graph, rows: Array, bounds: Array, backwards: bool, sent: Array, given: Array, by_row: Array
+) -> tuple[Array, Array]:
+    """From the gradient `given` for the messages `sent`, fill `by_row` and return those of the edges and of `first`."""
+    size, count = len(graph.first), len(graph.moves)
+    message, weights, by_edge, by_first = np.empty(size), np.empty(count), np.zeros(count), np.zeros(size)
     for sequence in range(len(bounds) - 1):
         first, end = bounds[sequence], bounds[sequence + 1]
         carried = np.zeros(size)  # the gradient of the message that leaves this token
@@ -141,21 +156,19 @@ def _send_back(
             rank = first + step if backwards else end - 1 - step
             row = rows[rank]
             if backwards or rank > first:
-                _copy(result[row if backwards else rows[rank - 1]], message)
+                _copy(sent[row if backwards else rows[rank - 1]], message)
             else:
-                _open(table, backwards, message)
-            _step(scores[row], table, backwards, message, edges, tops, sums)
+                _copy(graph.first, message)
+            sums = _weigh(scores[row], message, graph, weights)[1]
             for history in range(size):
-                arriving = carried[history] + (0.0 if backwards else gradient[row, history])
+                arriving = carried[history] + (0.0 if backwards else given[row, history])
                 sums[history] = 0.0 if sums[history] == 0 else arriving / sums[history]
-                carried[history] = gradient[row, history] if backwards else 0.0
-            for history in range(size):
-                following, previous = _successors(table, history), history % scores.shape[1]
-                for label in range(scores.shape[2]):
-                    source, target = (following + label, history) if backwards else (history, following + label)
-                    share = edges[history, label] * sums[target]
-                    carried[source] += share
-                    by_row[row, previous, label] += share
-                    by_table[history, label] += share
-        for history in range(size if backwards else 0):
-            by_table[history, -1] += carried[history]
+                carried[history] = given[row, history] if backwards else 0.0
+            for edge in range(count):
+                share = weights[edge] * sums[graph.targets[edge]]
+                carried[graph.sources[edge]] += share
+                by_row[row, graph.entries[edge]] += share
+                by_edge[edge] += share
+        for history in range(size):
+            by_first[history] += carried[history]
+    return by_edge, by_first

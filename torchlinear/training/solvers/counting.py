@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torchlinear.models.emissions import exact
 from torchlinear.training.objective import Objective
 from torchlinear.training.solvers.base import Solver, Step
 
@@ -39,7 +40,7 @@ class Counting(Solver):
                 counts[name] = counts[name].add_(value) if name in counts else value
         # A rank with no batches learns from the others what there is to sum.
         for shapes in objective.ranks.gather({name: value.shape for name, value in counts.items()}):
-            counts |= {name: objective.zeros().new_zeros(shapes[name]).double() for name in shapes.keys() - counts}
+            counts |= {name: exact(objective.zeros().new_zeros(shapes[name])) for name in shapes.keys() - counts}
         model.estimate({name: objective.ranks.sum_(counts[name]) for name in sorted(counts)})
 
         def joint_nll(batch: Any) -> Any:

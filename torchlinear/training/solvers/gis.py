@@ -22,6 +22,7 @@ from torch import Tensor
 from torchlinear.inference.chain import Chain
 from torchlinear.kernels.rows import owners
 from torchlinear.models.crf import CRF
+from torchlinear.models.emissions import exact
 from torchlinear.models.log_linear import LogLinear
 from torchlinear.models.sparse import SparseFeatures
 from torchlinear.training.batches import Batch
@@ -59,9 +60,7 @@ class GIS(Solver):
         super().start(objective)
         self._model = linear_model(objective.model, "GIS")
         _refuse_negative_features(objective)
-        # The steps are worked out in float64, which Apple's GPUs lack.
-        self._device = torch.device("cpu") if objective.device.type == "mps" else objective.device
-        self._empirical = self._exact(empirical_counts(objective))
+        self._empirical = exact(empirical_counts(objective))
         self._strengths = torch.zeros_like(self._empirical)
         self._strengths[: objective.num_penalized] = 2 * objective.penalty.l2
         self._active = (self._empirical > 0) | (self._strengths > 0)
@@ -73,17 +72,14 @@ class GIS(Solver):
         if self._gradient is None:
             self._gradient = objective.zeros()
             objective.nll(self._gradient)
-        before = self._exact(objective.read_weights())
-        after = (before + self._changes(before, self._exact(self._gradient))).to(objective.dtype)
+        before = exact(objective.read_weights())
+        after = (before + self._changes(before, exact(self._gradient))).to(objective.dtype)
         objective.write_weights(after)
         nll, penalty = objective.nll(self._gradient), objective.penalty.value()
-        slopes = torch.where(self._active, self._exact(self._gradient) + self._strengths * after, 0)
+        slopes = torch.where(self._active, exact(self._gradient) + self._strengths * after, 0)
         still = after.double().equal(before) or bool((slopes.abs() <= self.tolerance * (1 + self._empirical)).all())
         reason = converged_if_in_scale(objective, "GIS") if still else None
         return Step(nll + penalty, nll, penalty, float(slopes.norm()), reason)
-
-    def _exact(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device).double()
 
     def _changes(self, weights: Tensor, gradient: Tensor) -> Tensor:
         empirical, bound = self._empirical, self._bound
@@ -118,8 +114,8 @@ class GIS(Solver):
                 table = torch.where(fixed.isfinite(), model.transitions() - fixed, fixed)
             for batch in objective.batches():
                 tokens = batch.tokens_by_sequence()
-                inputs = self._exact(tokens > 0 if isinstance(model, CRF) else tokens)
-                count += float((inputs if batch.weights is None else inputs * self._exact(batch.weights)).sum())
+                inputs = exact(tokens > 0 if isinstance(model, CRF) else tokens)
+                count += float((inputs if batch.weights is None else inputs * exact(batch.weights)).sum())
                 if tokens.any():
                     bound = max(bound, self._largest_sum(batch, table))
         finally:
