@@ -253,6 +253,14 @@ def test_tensorboard_gets_each_types_score_the_confusions_and_examples_as_plain_
     assert not any(tag in page for tag in ("<b>", "<i>", "<img", "<h1", "<strong"))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("gold", "predicted", "f1"), [([1, 0, 1], [1, 3, 3], 2 / 3), ([0, 0, 0], [0, 0, 0], 0)])
+def test_span_f1_survives_a_predicted_padding_label_and_dev_data_with_no_span(gold, predicted, f1):
+    batches = [(9.0 * functional.one_hot(torch.tensor([predicted]), 4), torch.tensor([gold]))]
+    result = quiet(SGD, max_iter=1).fit(tl.CRF(4), batches, batches, label_names=[*NAMES, "<pad>"])
+    assert result.dev_scores["f1"] == pytest.approx(f1)
+
+
 def test_a_classifier_with_label_names_is_judged_by_accuracy():
     model, batches = classification()
     result = quiet(max_iter=2).fit(model, batches, dev=batches, label_names=["B-52", "O", "I-95"])

@@ -9,6 +9,7 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -210,6 +211,27 @@ def test_a_run_with_accumulation_resumes_exactly_at_any_step(source, how):
         assert 0 < load_checkpoint(Path(f"run{step}/checkpoint.safetensors"))["solver"]["steps"][0] < 8
         assert train(**folder) == unbroken
         assert len(Path(f"run{step}/metrics.jsonl").read_text().splitlines()) == len(unbroken[1])
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_sampler_with_a_generator_of_its_own_resumes_exactly(make):
+    class Shuffling:
+        def __init__(self):
+            self.rng = make(0)
+
+        def __iter__(self):
+            order = list(range(120))
+            self.rng.shuffle(order)
+            return iter(order)
+
+    def train(steps, **options):
+        model, batches = classification()
+        loader = DataLoader(dataset(batches), 60, sampler=Shuffling())
+        quiet(tl.MiniBatch(ADAM), max_steps=steps, **options).fit(model, loader)
+        return flat(model)
+
+    train(5, run_dir="run")
+    assert train(8, run_dir="run", resume=True).equal(train(8))
 
 
 @pytest.mark.parametrize("steps", [4, 9])

@@ -47,7 +47,22 @@ def test_a_stored_checkpoint_resumes_to_the_unbroken_result(name):
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
     # Only a run that was really resumed has the times of the stored one.
     stored = load_checkpoint(FOLDER / f"{name}.safetensors")
-    assert resumed.history[:2] == stored["run"]["history"]
+    assert all(row.items() >= old.items() for row, old in zip(resumed.history, stored["run"]["history"]))
+
+
+def test_a_stored_checkpoint_from_within_an_epoch_resumes_to_the_losses_of_the_version_that_wrote_it():
+    Path("run").mkdir()
+    shutil.copy(FOLDER / "within_an_epoch.safetensors", "run/checkpoint.safetensors")
+    inputs = (torch.arange(112).view(7, 4, 4) ** 2 % 7).double() / 4
+    labels = torch.arange(28).view(7, 4) ** 3 % 5 % 3
+    model = tl.CRF(3, encoder=torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(4, 3))).double()
+    loader = torch.utils.data.DataLoader(list(zip(inputs, labels)), 2, shuffle=True)
+    trainer = tl.Trainer(CASES["adam"][0], max_iter=3, run_dir="run", resume=True)
+    # The names add span F1, but the run goes on judging by accuracy.
+    result = trainer.fit(model, loader, [(inputs, labels)], label_names=["O", "B-X", "I-X"])
+    expected = [28.424748465325795, 21.633046829085153, 17.344524541084763]
+    assert [row["nll"] for row in result.history] == pytest.approx(expected, rel=1e-9)
+    assert (result.steps, result.best_iteration, result.best_step) == (12, 1, 4)
 
 
 if __name__ == "__main__":

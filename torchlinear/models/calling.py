@@ -125,7 +125,9 @@ def _spread(signature: Signature, inputs: Any) -> tuple[tuple[Any, ...], dict[st
     if isinstance(inputs, Mapping):
         known = {key: value for key, value in inputs.items() if key in signature.names or key not in MASK_NAMES}
         fits = signature.takes_any_keyword or all(key in signature.names for key in known)
-        if len(needed) > 1 or (signature.names and fits and all(name in known for name in needed)):
+        covered = bool(signature.names) and all(name in known for name in needed)
+        # If a key is too many for an encoder of several arguments, the call's own error names it.
+        if len(needed) > 1 or (covered and (fits or (len(signature.names) > 1 and signature.names[0] in known))):
             return (), known
     elif isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence) and len(needed) > 1:
         return tuple(inputs), {}

@@ -24,7 +24,7 @@ def as_batch(item: object, model: nn.Module) -> Batch:
         return item
     if not has_loss_method(model):
         return _arguments_of_forward(item, model)
-    batch = _from_dict(item) if isinstance(item, Mapping) else _from_tuple(item)
+    batch = _from_dict(item, model) if isinstance(item, Mapping) else _from_tuple(item)
     if batch.mask is None and isinstance(model, ChainModel) and takes_mask(model.encoder) and batch.labels.dim() > 1:
         # The padding is then the -100 after a sequence's last label.
         return replace(batch, mask=batch.live().flip(1).cumsum(1).flip(1) > 0)
@@ -63,8 +63,11 @@ def _from_tuple(item: object) -> Batch:
     )
 
 
-def _from_dict(item: Mapping[str, Any]) -> Batch:
-    rest, words = _without_words(item)
+def _from_dict(item: Mapping[str, Any], model: nn.Module) -> Batch:
+    encoder = getattr(model, "encoder", None)
+    rest, words = _without_words(
+        item, keep=signature_of(encoder.forward).names if isinstance(encoder, nn.Module) else ()
+    )
     labels = {key: rest.pop(key) for key in _label_keys(rest)}
     weights = rest.pop("weights", None)
     options = {key: rest.pop(key) for key in ["token_weights"] if key in rest}

@@ -1,7 +1,7 @@
 """The one form of a batch that solvers see, and the size and checksum of a pass over such batches."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,9 +39,12 @@ class Batch:
     options: Mapping[str, Any] = field(default_factory=dict)
     words: Sequence[Sequence[str]] | None = None
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.inputs, self.labels, self.mask, self.weights))
+
     def to(self, device: torch.device) -> "Batch":
         """This batch on `device`."""
-        parts = (self.inputs, self.labels, self.mask, self.weights, self.label_sets, self.options)
+        parts = (*self, self.label_sets, self.options)
         return Batch(*_move(parts, device), words=self.words)  # type: ignore[misc]
 
     def loss(self, model: nn.Module, reduction: str = "sum") -> Tensor:
@@ -177,7 +180,7 @@ class DataSize:
         self.sequences += len(tokens)
         self.tokens += int(tokens.sum())
         if checksum:
-            parts = (batch.inputs, batch.labels, batch.mask, batch.weights, batch.label_sets or (), batch.options)
+            parts = (*batch, batch.label_sets or (), batch.options)
             self.checksum = checksum_of(parts, self.checksum)
 
     @classmethod

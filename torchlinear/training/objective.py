@@ -23,6 +23,10 @@ from torchlinear.training.modes import Modes
 from torchlinear.training.penalty import Penalty
 from torchlinear.training.randomness import Randomness
 
+NOT_FINITE_REMEDY = (
+    "look there for an input that is NaN or infinite, or a label that is forbidden, or else lower the learning rate"
+)
+
 
 def device_of(model: nn.Module) -> torch.device:
     """Where the model's tensors are."""
@@ -41,11 +45,11 @@ class Objective:
         penalty: `.l1`, `.l2`, the `.parameters` that they cover, and `.value()`.
         ranks: the processes that share the work; `ranks.sum_(tensor)` sums over them.
         counted: whether `count` has read the data, as it has for every solver that does not take mini-batch steps.
-        shards: then, the `.batches`, `.sequences`, `.tokens` and summed `.weight` of each rank's data.
-        total: the same for all ranks together.
+        census: then, the `.batches`, `.sequences`, `.tokens` and summed `.weight` of this rank's data.
+        shards, total: the same for each rank, and for all ranks together.
         passes: how many times the data has been read since it was counted.
-        pause: a solver whose state is whole between two steps calls this there. The Trainer may then score, write a
-            checkpoint, or stop the run by raising.
+        pause: a solver whose state is whole between two steps calls this there, perhaps with the share of the
+            iteration that is done. The Trainer may then score, write a checkpoint, or stop the run by raising.
     """
 
     def __init__(
@@ -76,7 +80,7 @@ class Objective:
         self.checksum, self.loss_options = checksum, dict(loss_options or {})
         self.counted = self.has_loss_options = False
         self.shards: list[DataSize] = []
-        self.total = DataSize()
+        self.census, self.total = DataSize(), DataSize()
         self.passes = 0
         self.pause: Callable[..., None] = lambda *_: None
         if count:
@@ -86,12 +90,11 @@ class Objective:
         """Read the data once, to check it and to find its size."""
         if self.counted:
             return
-        size = DataSize()
         for item in self.source:
             batch = self.read(item)
-            size.add(batch, checksum=self.checksum)
+            self.census.add(batch, checksum=self.checksum)
             self.has_loss_options |= bool(batch.options)
-        self.shards, self.counted = self.ranks.gather(size), True
+        self.shards, self.counted = self.ranks.gather(self.census), True
         self.total = DataSize.summed(self.shards)
         self.require_data(self.total)
 
@@ -220,13 +223,11 @@ class Objective:
             losses, error = self.attempt(lambda batch: batch.loss(self.model, "none"), number, batch)
             if error is not None:
                 return error
+            if losses.dim() == 0 and not math.isfinite(losses):
+                return ValueError(f"in batch {number}: the loss is {float(losses)}; {NOT_FINITE_REMEDY}")
             for row, loss in enumerate(losses.flatten().tolist()):
                 if not math.isfinite(loss):
-                    return self._located(
-                        number,
-                        f"the loss of sequence {row} is {loss}; look there for an input that is NaN or infinite, "
-                        "or a label that is forbidden, or else lower the learning rate",
-                    )
+                    return self._located(number, f"the loss of sequence {row} is {loss}; {NOT_FINITE_REMEDY}")
         return None
 
     def _located(self, number: int, message: str) -> ValueError:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-Report = Callable[[int, Mapping[str, float] | None], None]
+Report = Callable[[float, Mapping[str, float] | None], None]
 """Takes the iterations or steps that are done and, when there are new ones, figures to show."""
 
 _NOTEBOOK_SECONDS = 0.25
@@ -30,9 +30,9 @@ def _bar(title: str, out_of: str, total: int | None) -> Iterator[Report]:
     console, figures = Console(stderr=True), _Figures()
     if not console.is_terminal:
 
-        def write_line(done: int, row: Mapping[str, float] | None) -> None:
+        def write_line(done: float, row: Mapping[str, float] | None) -> None:
             if row:
-                console.out(f"{title} {done}{out_of}  {figures.update(row)}", highlight=False)
+                console.out(f"{title} {int(done)}{out_of}  {figures.update(row)}", highlight=False)
 
         yield write_line
         return
@@ -57,9 +57,9 @@ def _notebook_line(title: str, out_of: str, total: int | None) -> Iterator[Repor
     figures, line, shown = _Figures(), f"{title} 0{out_of}", 0.0
     handle = sys.modules["IPython.display"].display({"text/plain": line}, raw=True, display_id=True)
 
-    def report(done: int, row: Mapping[str, float] | None) -> None:
+    def report(done: float, row: Mapping[str, float] | None) -> None:
         nonlocal line, shown
-        line = f"{title} {done}{out_of}  {figures.update(row)}"
+        line = f"{title} {int(done)}{out_of}  {figures.update(row)}"
         if time.monotonic() - shown > _NOTEBOOK_SECONDS:
             handle.update({"text/plain": line}, raw=True)
             shown = time.monotonic()

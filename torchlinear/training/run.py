@@ -99,7 +99,7 @@ class Run:
             if not self.interrupted:
                 self._finish_history()
         finally:
-            self.objective.pause = lambda: None
+            self.objective.pause = lambda *_: None
             if self.best_weights is not None:
                 self.model.load_state_dict(self.best_weights)
         result = self._result(reason)
@@ -118,12 +118,12 @@ class Run:
         due = self._due(self.schedule.eval_steps) if by_steps else self.iterations % self.schedule.eval_every == 0
         self._add_row(step, score=due, complete=True)
 
-    def _between_steps(self) -> None:
+    def _between_steps(self, done: float = 0.0) -> None:
         if self.stepping is not None and self._due(self.schedule.eval_steps):
             self._add_row(self.stepping.epoch_so_far(), score=True, complete=False)
             self.objective.modes.train()
         else:
-            self.report(self.steps, self._log_steps() if self._due(self.schedule.log_steps) else None)
+            self.report(self.steps + done, self._log_steps() if self._due(self.schedule.log_steps) else None)
         self._save_or_stop()
 
     def _due(self, every: int | None) -> bool:
@@ -201,7 +201,7 @@ class Run:
     def _finish_history(self) -> None:
         """Record and score the last weights. This follows the checkpoint, since a longer run would not do it here."""
         last = self.history[-1] if self.history else {"step": 0}
-        if self.stepping is not None and last.get("step", self.steps) != self.steps:
+        if self.stepping is not None and last["step"] != self.steps:
             self._add_row(self.stepping.epoch_so_far(), score=True, complete=False)
         elif self.dev is not None and not _dev_scores(last):
             self._score()
@@ -248,6 +248,9 @@ class Run:
         self.model.load_state_dict(state["model"])
         for name in _SAVED:
             setattr(self, name, state["run"][name])
+        if self.stepping is not None and state.get("format") == 1:
+            steps_in_epoch = max(shard.batches for shard in self.objective.shards)
+            self.history = [row | {"step": row["iteration"] * steps_in_epoch} for row in self.history]
         self.objective.randomness.restore(state["random"][self.ranks.rank])
         self.saved = time.perf_counter()
         self.started = self.saved - state["seconds"]

@@ -1,7 +1,7 @@
 """The Trainer's own scores on dev batches: span F1 where the labels spell spans, accuracy and log-likelihood."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torchlinear.inference.layout import Layout
 from torchlinear.models.base import ChainModel
 from torchlinear.models.encoders import with_mask
-from torchlinear.text.metrics import Report, Scorer
+from torchlinear.text.metrics import Report, Scorer, Scores
+from torchlinear.text.schemes import split_label
 from torchlinear.training.batch_forms import as_batch
 from torchlinear.training.batches import Batch, DataSize, has_loss_method, named
 from torchlinear.training.objective import device_of
@@ -48,7 +49,9 @@ class DevScores(dict[str, float]):
 def label_names_of(model: nn.Module) -> Sequence[str] | None:
     """The names that a transformers model has for its labels."""
     names = getattr(getattr(model, "config", None), "id2label", None)
-    return [str(names[number]) for number in sorted(names)] if isinstance(names, Mapping) else None
+    if not isinstance(names, Mapping) or names.get(0) == "LABEL_0":  # what transformers puts when there are none
+        return None
+    return [str(names[number]) for number in sorted(names)]
 
 
 @torch.no_grad()
@@ -100,6 +103,8 @@ def _predict(model: nn.Module, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]
     output = model(**batch.inputs)
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     logits = output[1] if isinstance(output, tuple | list) and len(output) > 1 else logits
+    if getattr(model, "can_generate", lambda: False)():
+        logits = None  # A language model's logits are for the next position's label.
     if not isinstance(logits, Tensor) or logits.shape[:-1] != batch.labels.shape or batch.labels.is_floating_point():
         return batch.summed_loss(output), {}
     return batch.summed_loss(output), {next(iter(batch.by_label_set())): logits.argmax(-1)}
@@ -115,15 +120,15 @@ def _names_for(label_set: str, label_names: LabelNames | None) -> Sequence[str] 
     return label_names.get(label_set)
 
 
-@dataclass
 class _Tally:
     """The predictions so far for one label set, whose labels have these `names`."""
 
-    names: Sequence[str] | None
-    tokens: int = 0
-    correct: int = 0
-    scorer: Scorer | None = None
-    examples: list[TaggedExample] = field(default_factory=list)
+    def __init__(self, names: Sequence[str] | None) -> None:
+        self.names = names
+        self.tokens = self.correct = 0
+        self.scorer: Scorer | None = None
+        self.examples: list[TaggedExample] = []
+        self.of_spans = False
 
     def add(self, batch: Batch, predicted: Tensor) -> None:
         live, labels = batch.live(), batch.labels
@@ -139,14 +144,18 @@ class _Tally:
             self._add_named(batch, labels.tolist(), predicted.tolist(), live.tolist(), self.names)
 
     def _add_named(self, batch: Batch, gold: Any, predicted: Any, live: Any, names: Sequence[str]) -> None:
+        plain = {name for name in names if split_label(name) is None}
         if self.scorer is None:
             sequences = batch.live().dim() > 1 or isinstance(batch.mask, Layout)
             self.scorer = Scorer(scheme="auto" if sequences else None)
+            self.of_spans = sequences and 2 * len(plain) < len(names) - 1
         rows = zip(*(_rows(batch, values) for values in (gold, predicted, live)))
         for row, (gold_row, predicted_row, live_row) in enumerate(rows):
             places = [place for place, counts in enumerate(live_row) if counts]
             sides = [[_name(side[place], names) for place in places] for side in (gold_row, predicted_row)]
-            self.scorer.add(*sides)  # type: ignore[arg-type]
+            # Early in training a model may well predict a label such as "<pad>", which is in no span.
+            outside = plain.difference(sides[0]) if self.of_spans else ()
+            self.scorer.add(sides[0], ["O" if name in outside else name for name in sides[1]])
             if len(self.examples) < _MOST_EXAMPLES and len(set(sides[0])) > 1:
                 words = batch.words[row] if batch.words is not None and row < len(batch.words) else ()
                 if len(words) != len(places):
@@ -161,7 +170,8 @@ class _Tally:
         if self.scorer is not None:
             report = scores.reports[label_set] = self.scorer.report()
             scores.examples[label_set] = self.examples
-            if (spans := report.spans) is not None:
+            spans = Scores(0, 0, 0) if self.of_spans and list(report.by_label) == ["O"] else report.spans
+            if spans is not None:
                 found = {"f1": spans.f1, "precision": spans.precision, "recall": spans.recall}
         found["accuracy"] = self.correct / self.tokens
         scores.update({f"{label_set}_{name}" if label_set else name: value for name, value in found.items()})

@@ -13,6 +13,7 @@ import torch
 from torchlinear.training.batches import Batch, DataSize
 from torchlinear.training.checkpoint import check_unchanged
 from torchlinear.training.objective import Objective
+from torchlinear.training.randomness import parts_of
 
 Numbered = tuple[int, Batch]
 
@@ -63,8 +64,7 @@ class BatchStream:
 
     def _read(self, epoch: int, skip: int = 0) -> Iterator[tuple[int, object]]:
         source = self.objective.source
-        holders = [source, *(getattr(source, name, None) for name in ("sampler", "batch_sampler", "dataset"))]
-        for holder in (*holders, getattr(holders[2], "sampler", None)):
+        for holder in parts_of(source):
             if callable(set_epoch := getattr(holder, "set_epoch", None)):
                 set_epoch(epoch)
         if isinstance(source, Sequence) and self.shuffle:

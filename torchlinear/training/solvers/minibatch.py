@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchlinear.training.batches import DataSize, has_loss_method
-from torchlinear.training.objective import Objective
+from torchlinear.training.objective import NOT_FINITE_REMEDY, Objective
 from torchlinear.training.solvers.base import Step, SteppingSolver
 from torchlinear.training.solvers.batch_loss import batch_loss
 from torchlinear.training.solvers.cumulative_l1 import CumulativeL1
@@ -276,10 +276,7 @@ class MiniBatch(SteppingSolver):
                 )
             if batches is not None and step == self.steps:
                 self.objective.refuse_non_finite(batches, error)
-            raise ValueError(
-                f"{place}: the loss is {loss}; look there for an input that is NaN or infinite, or a label that is "
-                "forbidden, or else lower the learning rate"
-            )
+            raise ValueError(f"{place}: the loss is {loss}; {NOT_FINITE_REMEDY}")
 
     def recent_figures(self) -> dict[str, float]:
         self._check()
