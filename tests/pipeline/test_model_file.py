@@ -128,14 +128,14 @@ def test_a_file_and_its_description_open_without_torch(saved):
 
 def test_other_files_are_named_for_what_they_are(saved):
     safetensors.numpy.save_file({"a": np.zeros(1)}, "foreign")
-    safetensors.numpy.save_file({"a": np.zeros(1)}, "newer", {"torchlinear_format": "2"})
+    safetensors.numpy.save_file({"a": np.zeros(1)}, "newer", {"torchlinear_format": "3"})
     torch.save({"a": 1}, "pickled")
     Path("empty").touch()
     Path("huge").write_bytes((1 << 40).to_bytes(8, "little") + b"{}")
     Path("cut").write_bytes((saved / "crf").read_bytes()[:-1])
     for name, message in {
         "foreign": "foreign is not a torchlinear model: it is a safetensors file of another program",
-        "newer": "newer has model format 2, and this version of torchlinear reads formats up to 1; upgrade",
+        "newer": "newer has model format 3, and this version of torchlinear reads formats up to 2; upgrade",
         "pickled": "no safetensors file",
         "empty": "it is empty",
         "huge": "its header claims",

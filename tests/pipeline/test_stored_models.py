@@ -1,4 +1,4 @@
-"""Files of format 1 must keep opening, and keep their predictions. Never write the files in stored/ again.
+"""Stored files must keep opening, and keep their predictions. Never write the files in stored/ again.
 
 They were trained on the few sentences below. For a new kind, add a case and run `python -m` on this module, which
 writes only what is missing.
@@ -13,7 +13,6 @@ import pytest
 from pytest import approx
 
 import torchlinear as tl
-from torchlinear.store import model_file
 
 FOLDER = Path(__file__).parent / "stored"
 SENTENCES = [["Ada", "Lee", "met", "Bo"], ["Bo", "left", "Oslo"], ["met", "in", "Rome"]]
@@ -95,7 +94,6 @@ def test_a_new_pickle_names_no_class_behind_the_model():
 
 
 def store_missing():
-    assert model_file.FORMAT == 1
     record = FOLDER / "predictions.json"
     stored = json.loads(record.read_text()) if record.exists() else {}
     for name in [name for name in CASES if name not in stored]:

@@ -17,7 +17,7 @@ from torchlinear.store.options import Options, Task
 from torchlinear.text.features import Preset, WordNgrams
 from torchlinear.training.solvers.base import Solver
 from torchlinear.training.solvers.counting import Counting
-from torchlinear.training.solvers.lbfgs import LBFGS
+from torchlinear.training.solvers.lbfgs import LBFGS, for_default_penalty
 from torchlinear.training.solvers.minibatch import MiniBatch
 from torchlinear.training.trainer import Trainer
 
@@ -44,7 +44,9 @@ class Kind:
 
     def complete(self, trainer: Trainer) -> Trainer:
         """The trainer, with this kind's choices for what it leaves open."""
-        return trainer.with_defaults(solver=self.solver(), l2=self.l2, max_iter=self.max_iter)
+        all_defaults = self.solver is LBFGS and trainer.l1 is None and trainer.l2 is None
+        solver = for_default_penalty() if all_defaults else self.solver()
+        return trainer.with_defaults(solver=solver, l2=self.l2, max_iter=self.max_iter)
 
 
 def _adam() -> Solver:

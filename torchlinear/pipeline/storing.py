@@ -11,15 +11,19 @@ from torchlinear.pipeline.tables import Tables
 from torchlinear.runtime.prediction import label_code
 from torchlinear.store import model_file
 from torchlinear.store.description import ENCODING, Arrays, Description, Json, StoredModel, with_prefix
-from torchlinear.store.options import OBJECTS, Options
+from torchlinear.store.options import FORMAT_1_OPTIONS, OBJECTS, Options
 from torchlinear.text.features import Function
 from torchlinear.text.lexicon import Lexicon
 
 
 def stored_options(options: Options) -> Json:
-    """Those options of the kind that are JSON."""
-    own = kind_of(options).defaults
-    return {name: value for name, value in options.settings.items() if name in own and name not in OBJECTS}
+    """Those options of the kind that are JSON. One that format 1 lacks is left out if it is not in use."""
+    own, unused = kind_of(options).defaults, Options(options.task, options.kind).settings
+    return {
+        name: value
+        for name, value in options.settings.items()
+        if name in own and name not in OBJECTS and (name in FORMAT_1_OPTIONS or value != unused[name])
+    }
 
 
 def vocabulary_checksum(parts: Parts) -> str:

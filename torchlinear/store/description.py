@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.store.options import Task
+from torchlinear.store.options import FORMAT_1_OPTIONS, Task
 from torchlinear.text.schemes import SCHEMES
 
 Arrays = dict[str, NDArray[Any]]
@@ -16,6 +16,7 @@ Json = dict[str, Any]
 
 # The file's name for the encoding's part of the description, and the prefix of its arrays and of the head's.
 ENCODING = "adapter"
+_FORMAT_1_SCHEMES = {None, "io", "iob1", "bio", "bioes", "bilou", "bmes"}
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -36,6 +37,12 @@ class Description(msgspec.Struct, frozen=True):
             raise ValueError("a label occurs twice")
         if self.data_scheme not in (None, *SCHEMES):
             raise ValueError("its data has an unknown scheme")
+
+    @property
+    def format(self) -> int:
+        """The earliest model format that can hold it."""
+        schemes = {self.data_scheme, self.options.get("scheme")}
+        return 1 if self.options.keys() <= FORMAT_1_OPTIONS and schemes <= _FORMAT_1_SCHEMES else 2
 
 
 @dataclass(frozen=True)

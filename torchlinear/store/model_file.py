@@ -18,7 +18,7 @@ import safetensors.numpy
 from torchlinear.store.description import Arrays, Description, StoredModel
 from torchlinear.text.files import replacing
 
-FORMAT = 1
+FORMAT = 2  # The latest. A model is written in the earliest format that can hold it.
 MAX_HEADER_BYTES = 1 << 25
 _DTYPES = {"BOOL", "U8", "I8", "U16", "I16", "U32", "I32", "U64", "I64", "F16", "F32", "F64"}
 # What checking code raises when JSON or arrays of the wrong form reach it.
@@ -39,7 +39,11 @@ def checksum(text: str, arrays: Arrays) -> str:
 def to_bytes(model: StoredModel) -> bytes:
     """The content of the model's file. One model always gives the same bytes."""
     text = json.dumps(msgspec.to_builtins(model.description), allow_nan=False, separators=(",", ":"))
-    metadata = {"torchlinear_format": str(FORMAT), "description": text, "checksum": checksum(text, model.arrays)}
+    metadata = {
+        "torchlinear_format": str(model.description.format),
+        "description": text,
+        "checksum": checksum(text, model.arrays),
+    }
     arrays = {name: np.require(array, requirements="C") for name, array in model.arrays.items()}
     content = safetensors.numpy.save(arrays, metadata)
     end = 8 + _header_size(content)

@@ -30,6 +30,12 @@ Task = Literal["tagger", "classifier"]
 
 # These may hold code or large tables. A model file keeps them with the encoding, not with the options.
 OBJECTS = ("features", "gazetteers", "joint_features")
+# The options of model format 1. A later one is stored only where it is in use, and the file is then of format 2.
+FORMAT_1_OPTIONS = frozenset(
+    """min_count hash_size pairs min_pair_count paired order boundaries transition_pairs scheme constraints
+    tag_dictionary beam early_update reference event_model unknown rare_count max_suffix smoothing suffix_smoothing
+    transition_smoothing""".split()  # noqa: SIM905
+)
 
 
 class Options(msgspec.Struct, frozen=True):
