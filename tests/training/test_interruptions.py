@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchlinear as tl
 from tests.training.problems import classification, flat, quiet, tagging
+from torchlinear.text.files import check_writable, replacing
 from torchlinear.training import signals
 from torchlinear.training.checkpoint import load_checkpoint, save_checkpoint
-from torchlinear.training.files import check_writable, write_by_rename
 from torchlinear.training.solvers.l2sgd import L2SGD
 from torchlinear.training.solvers.online import AROW, PassiveAggressive
 
@@ -210,15 +210,15 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(room):
     assert train(run_dir="run", resume=True).equal(train())
 
 
-def test_write_by_rename_leaves_the_old_file_and_follows_a_link():
+def test_replacing_leaves_the_old_file_and_follows_a_link():
     Path("old").write_text("good")
     Path("link").symlink_to("old")
-    with pytest.raises(KeyboardInterrupt), write_by_rename("link") as file:
-        file.write(b"ha")
+    with pytest.raises(KeyboardInterrupt), replacing("link") as draft:
+        draft.write_bytes(b"ha")
         raise KeyboardInterrupt
     assert sorted(os.listdir()) == ["link", "old"] and Path("old").read_text() == "good"
-    with write_by_rename("link") as file:
-        file.write(b"new")
+    with replacing("link") as draft:
+        draft.write_bytes(b"new")
     assert Path("link").is_symlink() and Path("old").read_text() == "new"
     for path in ("missing/model", ".", "old/model"):
         with pytest.raises(OSError, match=path):

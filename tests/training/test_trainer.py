@@ -170,6 +170,10 @@ def test_it_does_so_for_a_users_model_that_checks_nothing():
     batches[4][0][7] = math.inf
     with pytest.raises(ValueError, match="in line 87, which is sequence 7 of batch 4"):
         quiet().fit(Plain(6, 3), Lines(batches))
+    model, batches = classification()
+    batches[2][1][5] = 7
+    with pytest.raises(ValueError, match=r"in line 45, which is sequence 5 of batch 2: label 7"):
+        quiet(ADAM).fit(model, Lines(batches))
 
 
 def test_bad_calls_are_refused_before_training():

@@ -6,7 +6,6 @@ The sum runs over batches, one graph at a time, and then over ranks. Its value i
 """
 
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -16,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from torchlinear.text.errors import InputError
 from torchlinear.training.batch_forms import as_batch
 from torchlinear.training.batches import Batch, DataSize
 from torchlinear.training.distributed import Ranks
@@ -178,7 +178,7 @@ class Objective:
         try:
             return function(batch), None
         except ValueError as cause:
-            error = self._located(number, str(cause))
+            error = self._located(number, cause.example if isinstance(cause, InputError) else None, str(cause))
             error.__cause__ = cause
             return torch.full((), math.nan, dtype=self.dtype, device=self.device), error
 
@@ -224,15 +224,15 @@ class Objective:
             if error is not None:
                 return error
             if losses.dim() == 0 and not math.isfinite(losses):
-                return ValueError(f"in batch {number}: the loss is {float(losses)}; {NOT_FINITE_REMEDY}")
+                return self._located(number, None, f"the loss is {float(losses)}; {NOT_FINITE_REMEDY}")
             for row, loss in enumerate(losses.flatten().tolist()):
                 if not math.isfinite(loss):
-                    return self._located(number, f"the loss of sequence {row} is {loss}; {NOT_FINITE_REMEDY}")
+                    return self._located(number, row, f"the loss of sequence {row} is {loss}; {NOT_FINITE_REMEDY}")
         return None
 
-    def _located(self, number: int, message: str) -> ValueError:
-        """Add the batch to a message about one of its rows. Batches with `origin(batch, row)` name their source."""
-        origin, row = getattr(self.source, "origin", None), re.search(r"\b(?:sequence|example) (\d+)", message)
-        if callable(origin) and row:
-            return ValueError(f"in {origin(number, int(row[1]))}, which is {row[0]} of batch {number}: {message}")
+    def _located(self, number: int, row: int | None, message: str) -> ValueError:
+        """Add the batch to a message about it or one of its rows. Batches with `origin(batch, row)` name the source."""
+        origin = getattr(self.source, "origin", None)
+        if callable(origin) and row is not None:
+            return ValueError(f"in {origin(number, row)}, which is sequence {row} of batch {number}: {message}")
         return ValueError(f"in batch {number}: {message}")
