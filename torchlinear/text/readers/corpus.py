@@ -36,6 +36,7 @@ class Schema:
         kinds: for a table, whether each input is "numeric", "categorical" or "text".
         sentence: the column that numbers the sentences, if blank lines do not part them.
         encoding, decimal, header: these options of `read`, if they were given.
+        normalize: False for a model that tells composed accents from decomposed ones, as CRFsuite's do.
     """
 
     format: str
@@ -48,6 +49,7 @@ class Schema:
     encoding: str | None = None
     decimal: str | None = None
     header: bool | None = None
+    normalize: bool | None = None
 
     def __post_init__(self) -> None:
         columns = [column for column in (*self.inputs, self.label, self.sentence) if column is not None]

@@ -81,8 +81,7 @@ def read(
         raise ValueError(f"the decimal mark must be '.' or ',', got {decimal!r}")
     if any(isinstance(columns, str) for columns in (feature_columns, text_columns, categorical_columns)):
         raise TypeError("feature_columns, text_columns and categorical_columns take a list of columns, not a string")
-    legacy = like.encoding if like and like.encoding and not like.encoding.lower().startswith("utf") else None
-    file = source if isinstance(source, TextFile) else TextFile(source, encoding=encoding, legacy=legacy)
+    file = source if isinstance(source, TextFile) else _open_like(source, encoding, like or Schema(""))
     request = Request(
         word_column=word_column,
         label_column=label_column,
@@ -114,3 +113,9 @@ def read(
         raise file.error(0, f"this is read as {found}, which has no column of sentence numbers; see --format")
     corpus.schema = replace(corpus.schema, encoding=file.encoding, decimal=decimal, header=header)
     return corpus
+
+
+def _open_like(source: Source, encoding: str | None, like: Schema) -> TextFile:
+    """Open a file as the training file was, unless it shows itself to be Unicode."""
+    legacy = None if like.encoding is None or like.encoding.lower().startswith("utf") else like.encoding
+    return TextFile(source, encoding=encoding, legacy=legacy, normalize=like.normalize is not False)

@@ -25,9 +25,12 @@ class TextFile:
         source: a path, or a binary stream. Gzip is recognised by its content.
         encoding: a codec's name. By default UTF-8, UTF-16, UTF-32 or, with a notice, Windows-1252.
         legacy: the encoding to take in the place of Windows-1252, for a file that is not Unicode.
+        normalize: whether lines are put in NFC.
     """
 
-    def __init__(self, source: Source, *, encoding: str | None = None, legacy: str | None = None) -> None:
+    def __init__(
+        self, source: Source, *, encoding: str | None = None, legacy: str | None = None, normalize: bool = True
+    ) -> None:
         if (name := legacy if encoding is None else encoding) is not None:
             try:
                 "a".encode(name).decode(name)
@@ -40,6 +43,7 @@ class TextFile:
         else:
             raise TypeError(f"expected a path or a file opened in binary mode, got {type(source).__name__}")
         self.source, self.encoding, self._legacy = source, encoding, legacy
+        self._normalize = normalize
         self._head: list[str] | None = None
         self._rest: Iterator[list[str]] | None = None
 
@@ -94,12 +98,17 @@ class TextFile:
                 raise self.error(count + 1, f"longer than the limit of {MAX_LINE_LENGTH:,} characters")
             finished, newline, rest = text.rpartition("\n")
             if newline:
-                lines = _split(unfinished + finished)
+                lines = self._split(unfinished + finished)
                 count, unfinished = count + len(lines), ""
                 yield lines
             unfinished += rest
         if last := unfinished.removesuffix("\x1a"):  # DOS ends a file with Ctrl-Z.
-            yield _split(last)
+            yield self._split(last)
+
+    def _split(self, text: str) -> list[str]:
+        if "\ufeff" in text:
+            text = _MARK_AT_LINE_START.sub("", text)
+        return (unicodedata.normalize("NFC", text) if self._normalize else text).split("\n")
 
     def _bytes(self) -> Iterator[bytes]:
         if not isinstance(self.source, str | os.PathLike):
@@ -109,12 +118,6 @@ class TextFile:
         else:
             with open(self.source, "rb") as stream:
                 yield from unpack(stream, self.name)
-
-
-def _split(text: str) -> list[str]:
-    if "\ufeff" in text:
-        text = _MARK_AT_LINE_START.sub("", text)
-    return unicodedata.normalize("NFC", text).split("\n")
 
 
 def read_lines(source: Source, *, encoding: str | None = None) -> Iterator[str]:
