@@ -36,7 +36,7 @@ def evaluate(
     strict: Annotated[bool, option("--strict", help="Drop spans that break the scheme; conlleval keeps them.")] = False,
     scheme: Annotated[
         str,
-        option("--scheme", metavar="NAME", help="io, iob1, bio, bioes, bilou, bmes, or none. Default: detected."),
+        option("--scheme", metavar="NAME", help="bio, bioes, iob1 or another; or none. Default: detected."),
     ] = "auto",
     as_json: options.Json = False,
     device: options.Device = "cpu",
@@ -143,7 +143,7 @@ def _score_columns(corpus: Corpus, scheme: str | None, strict: bool) -> "Report"
         gold_labels.update(gold)
         predicted_labels.update(predicted)
         with Chunk([record], sequences=corpus.sequences, start=number):
-            scorer.add(gold, predicted)
+            scorer.add(gold, predicted, example=record)
     if len(gold_labels & predicted_labels) < min(len(gold_labels), len(predicted_labels)) / 2 or (
         len(gold_labels) > 10 * len(predicted_labels) + 50
     ):

@@ -42,7 +42,7 @@ def train(
             "--scheme",
             panel=MODEL,
             metavar="NAME",
-            help="Train in io, iob1, bio, bioes, bilou or bmes. Files stay in their own scheme.",
+            help="Train in bio, bioes, iob1 or another. Files stay in their own scheme.",
         ),
     ] = None,
     constraints: Annotated[

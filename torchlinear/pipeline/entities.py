@@ -31,7 +31,7 @@ def find_entities(chain: Distribution, label_names: Sequence[str]) -> list[list[
     events: list[list[Span]] = []
     for sequence, (first, end) in enumerate(itertools.pairwise(chain.layout.offsets.tolist())):
         positions = [row - first for row in range(first, end) if best[row] != IGNORE]
-        for span in schemes.spans([label_names[best[first + position]] for position in positions]):
+        for span in schemes.spans([label_names[best[first + position]] for position in positions], ignore_plain=True):
             ways = grammars[span.type].spellings(span.end - span.start)
             events.append([Span(sequence, positions[span.start], *way) for way in ways])
             found.append((sequence, positions[span.start], positions[span.end - 1] + 1, span.type))
@@ -84,6 +84,6 @@ class _Grammar:
 def _grammars(names: tuple[str, ...]) -> dict[str, _Grammar]:
     by_type: dict[str, list[int]] = {}
     for label, name in enumerate(names):
-        for span in schemes.spans([name]):
+        for span in schemes.spans([name], ignore_plain=True):
             by_type.setdefault(span.type, []).append(label)
     return {kind: _Grammar(names, own) for kind, own in by_type.items()}

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
 
 import torch
 
@@ -27,7 +26,6 @@ from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.errors import naming_data
 from torchlinear.text.examples import Example
-from torchlinear.text.labels.tags import SCHEME_SAMPLE, in_scheme
 from torchlinear.text.lexicon import Lexicon, words_of
 from torchlinear.text.streams import Examples
 from torchlinear.training.batches import checksum_of
@@ -123,8 +121,7 @@ def _with_scheme_for(options: Options, stream: ChunkStream) -> Options:
     if options.scheme_for_words is None or not stream.has_words():
         return options
     labels = [example.label for chunk in stream.first(1) for example in chunk.examples]
-    with_spans = islice((row for row in labels if set(row) - {"O"}), SCHEME_SAMPLE)
-    if in_scheme(set(chain.from_iterable(labels)), "bio") and schemes.detect(with_spans) == "bio":
+    if schemes.detect(labels) == "bio":
         return options.replace(scheme=options.scheme_for_words, constraints=True)
     return options
 

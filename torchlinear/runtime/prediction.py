@@ -103,8 +103,8 @@ def score(model: Trained, chunks: Iterable[Prepared], *, scheme: str | None, str
             continue
         unknown = chunk.split(model.lexicon.unknown(chunk.inputs).tolist())
         with chunk:
-            for sentence in zip(gold, answers, unknown):
-                scorer.add(*sentence)
+            for example, answer, flags in zip(chunk.examples, answers, unknown):
+                scorer.add(example.label, answer, flags, example=example)
     return scorer.report()
 
 

@@ -14,8 +14,9 @@ from itertools import compress, groupby, zip_longest
 from operator import eq
 from typing import Any, NamedTuple
 
+from torchlinear.text.errors import InputError
 from torchlinear.text.examples import Example
-from torchlinear.text.schemes import Span, SpanCounts, Spelling, scheme_name, split_label
+from torchlinear.text.schemes import NOT_A_SPAN_LABEL, Span, SpanCounts, Spelling, scheme_name, split_label
 
 __all__ = ["Report", "Scorer", "Scores", "evaluate", "segmentation_scores"]
 
@@ -193,8 +194,9 @@ class Scorer:
         self._sequences += 1
 
     def _add_spans(self, gold: Sequence[str], predicted: Sequence[str], example: Example | None) -> None:
-        def place(side: str, token: int) -> object:
-            return (example and example.origin(token)) or f"{side} sequence {self._sequences}, token {token}"
+        def place(side: str, token: int) -> InputError:
+            origin = None if example is None else example.origin(token)
+            return InputError("", example=self._sequences, token=token, origin=origin, noun=f"{side} sequence")
 
         wanted = self._gold.add(gold, partial(place, "gold"))
         given = self._predicted.add(predicted, partial(place, "predicted"))
@@ -232,7 +234,7 @@ class Scorer:
         unexpected = sum(count for label, count in predicted.plain.items() if label not in gold.plain)
         for side, is_plain in ((gold, gold.are_plain()), (predicted, unexpected > tokens / 2)):
             if is_plain:
-                raise ValueError(f"{side.first_plain()}; scheme=None (--scheme none) scores labels as plain")
+                raise side.plain_error(f"{NOT_A_SPAN_LABEL}; scheme=None (--scheme none) scores labels as plain")
         gold.notify_plain()
         return scheme
 

@@ -25,7 +25,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.text.errors import notify, quote
+from torchlinear.text.errors import InputError, notify, quote
 
 __all__ = ["SCHEMES", "Span", "allowed_transitions", "convert", "detect", "encode", "repair", "spans"]
 
@@ -44,6 +44,7 @@ _PREFIXES = {
     "biewo": "WBIE",
 }
 SCHEMES = ("io", "iob1", "bio", "bioes", "bilou", "bmes", "bmewo", "biewo", "ioe1", "ioe2")
+NOT_A_SPAN_LABEL = "is not a span label, such as O, B-PER or I-PER"
 _CONTINUES = frozenset("IMEL")
 _LEAVES_OPEN = frozenset("BIM")
 _LABELS = (
@@ -52,7 +53,7 @@ _LABELS = (
     re.compile(r"(?P<type>.+)[-_](?P<prefix>[BIMELSUW])", re.DOTALL),
 )
 
-Place = Callable[[int], object]  # Says where a token of one sentence is.
+Place = Callable[[int], InputError]  # Gives an error, as yet without a cause, that points to a token of a sentence.
 
 
 class Span(NamedTuple):
@@ -125,7 +126,7 @@ def spelled_spans(labels: Sequence[str], *, ignore_plain: bool = False) -> dict[
     open_type = None
     for position, parts in enumerate(map(split_label, labels)):
         if parts is None and not ignore_plain:
-            raise ValueError(f"token {position}: {_not_a_span_label(labels[position])}")
+            raise ValueError(f"token {position}: {quote(labels[position])} {NOT_A_SPAN_LABEL}")
         if parts is None or parts[0] == "O":
             open_type = None
             continue
@@ -141,10 +142,6 @@ def spelled_spans(labels: Sequence[str], *, ignore_plain: bool = False) -> dict[
         Span(start, start + len(prefixes), kind): Spelling(kind, "".join(prefixes), touches[n], touches[n + 1])
         for n, (start, kind, prefixes) in enumerate(found)
     }
-
-
-def _not_a_span_label(label: str) -> str:
-    return f"{quote(label)} is not a span label, such as O, B-PER or I-PER"
 
 
 def spans(
@@ -183,9 +180,14 @@ def convert(labels: Sequence[str], target: str, *, ignore_plain: bool = False) -
 
     A plain label is an error, or with `ignore_plain` stays as it is.
     """
-    target, converted = scheme_name(target), list(labels)
-    for (start, end, _), spelling in spelled_spans(labels, ignore_plain=ignore_plain).items():
-        converted[start:end] = map(_with_prefix, converted[start:end], spelling.prefixes_in(target))
+    return rewrite(labels, spelled_spans(labels, ignore_plain=ignore_plain), scheme_name(target))
+
+
+def rewrite(labels: Sequence[str], spelled: dict[Span, Spelling], scheme: str) -> list[str]:
+    """What `convert` gives, for labels whose spans have been read already."""
+    converted = list(labels)
+    for (start, end, _), spelling in spelled.items():
+        converted[start:end] = map(_with_prefix, converted[start:end], spelling.prefixes_in(scheme))
     return converted
 
 
@@ -217,18 +219,20 @@ class SpanCounts:
     def __init__(self) -> None:
         self.spellings: Counter[Spelling] = Counter()
         self.plain: Counter[str] = Counter()
-        self._first_places: dict[Spelling | str, str] = {}
+        self._first_places: dict[Spelling | str, InputError] = {}
 
-    def add(self, labels: Sequence[str], place: Place = str) -> dict[Span, Spelling]:
+    def add(
+        self, labels: Sequence[str], place: Place = lambda token: InputError("", token=token)
+    ) -> dict[Span, Spelling]:
         """Count one sentence, and return its spans. `place` is asked about each spelling or plain label that is new."""
         spelled = spelled_spans(labels, ignore_plain=True)
         for span, spelling in spelled.items():
             self.spellings[spelling] += 1
             if spelling not in self._first_places:
-                self._first_places[spelling] = str(place(span.start))
+                self._first_places[spelling] = place(span.start)
         if plain := [label for label in labels if split_label(label) is None]:
             for label in dict.fromkeys(label for label in plain if label not in self.plain):
-                self._first_places[label] = str(place(list(labels).index(label)))
+                self._first_places[label] = place(list(labels).index(label))
             self.plain.update(plain)
         return spelled
 
@@ -246,20 +250,27 @@ class SpanCounts:
         untyped = not any(spelling.type for spelling in self.spellings)
         if not used or (untyped and not used <= {"B", "I"} and not ("B" in used and used & {"E", "L"})):
             return None
-        if self.are_plain() or ("L" in used and not used & {"B", "U"}):
+        if "L" in used and not used & {"B", "U"}:
             return None
-        fitting = [scheme for scheme in _PREFIXES if used <= _used_by(scheme)]
+        fitting = filter(self.fit, _PREFIXES)
         return min(fitting, key=lambda scheme: sum(self._badly_written(scheme).values()), default=None)
 
-    def first_plain(self) -> str:
-        """A message about the first plain label, with its place."""
+    def fit(self, scheme: str) -> bool:
+        """Whether these are span labels, and the scheme has all their prefixes."""
+        return not self.are_plain() and all(set(spelling.prefixes) <= _used_by(scheme) for spelling in self.spellings)
+
+    def plain_error(self, cause: str) -> InputError:
+        """An error that points to the first plain label, and says `cause` of it."""
         label = next(iter(self.plain))
-        return f"{self._first_places[label]}: {_not_a_span_label(label)}"
+        error = self._first_places[label]
+        error.cause = f"{quote(label)} {cause}"
+        return error
 
     def notify_plain(self) -> None:
         """Tell the user of any plain labels among the span labels."""
         if self.plain:
-            notify(f"{self.first_plain()}; such labels count as outside every span ({self.plain.total():,} in all)")
+            outcome = f"such labels count as outside every span ({self.plain.total():,} in all)"
+            notify(str(self.plain_error(f"{NOT_A_SPAN_LABEL}; {outcome}")))
 
     def notify_badly_written(self, scheme: str, outcome: str) -> None:
         """Tell the user how many spans break the scheme, where the first is, and the `outcome` for them."""

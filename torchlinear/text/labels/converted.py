@@ -5,7 +5,8 @@ a, b, c three states in a row, a first-order chain has p(a, b, c) = p(a, b) p(b,
 of the labels written. N tokens, S states, L labels.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from torchlinear.text.labels.posterior import Floats, PathPosterior
 from torchlinear.text.labels.tags import Tags
 
 _OTHER = -1
+_convert = partial(schemes.convert, ignore_plain=True)
 
 
 class _Context(NamedTuple):
@@ -63,21 +65,28 @@ class ConvertedTags(Tags):
         return 1 if self._context_free else len(self._contexts)
 
     def finish(self) -> None:
+        counts = self._counts
+        if counts.are_plain():
+            raise counts.plain_error(
+                f"cannot be put in scheme {self._scheme!r}, as it is not a span label such as O or B-PER; to take the "
+                "labels as they are, give no scheme and constraints=False (--no-constraints)"
+            )
         super().finish()
+        counts.notify_badly_written(self.data_scheme or self._scheme, "repaired")
         self._find_contexts()
 
     def decode(self, states: list[int], chunk: Chunk) -> list[list[str]]:
         if self._target is None or (self._context_free and self._constrained):
             return chunk.split(list(map(self._first_labels.__getitem__, states)))
-        return [schemes.convert(names, self._target) for names in super().decode(states, chunk)]
+        return [_convert(names, self._target) for names in super().decode(states, chunk)]
 
     def names_of(self, labels: Sequence[str]) -> Sequence[str] | None:
         if self._target is None:
             return labels
         if not all(label in self._label_numbers for label in labels):
             return None
-        names = schemes.convert(labels, self._scheme)
-        return names if schemes.convert(names, self._target) == list(labels) else None
+        names = _convert(labels, self._scheme)
+        return names if _convert(names, self._target) == list(labels) else None
 
     def marginals(self, posterior: PathPosterior) -> Floats:
         single = posterior.marginals()
@@ -102,18 +111,8 @@ class ConvertedTags(Tags):
                 found[:, self._label_numbers[label]] += first * (second / np.where(own > 0, own, np.inf))
         return found
 
-    def _gold_names(self, chunk: Chunk) -> Iterator[Sequence[str]]:
-        for index, example in enumerate(chunk.examples):
-            try:
-                yield schemes.convert(example.label, self._scheme)
-            except ValueError:
-                token = next(token for token, label in enumerate(example.label) if not schemes.split_label(label))
-                raise chunk.error(
-                    f"{example.label[token]!r} cannot be put in scheme {self._scheme!r}, as it is not a span label "
-                    "such as O or B-PER; to take the labels as they are, pass constraints=False and no scheme",
-                    index,
-                    token,
-                ) from None
+    def _gold_names(self, labels: Sequence[str], spelled: dict[schemes.Span, schemes.Spelling]) -> Sequence[str]:
+        return schemes.rewrite(labels, spelled, self._scheme)
 
     def _new_data_scheme(self, detected: str | None) -> str | None:
         return detected
@@ -133,10 +132,13 @@ class ConvertedTags(Tags):
         if self._target is None:
             self._contexts = [[_Context(_OTHER, _OTHER, name)] for name in self.state_names]
         else:
-            allowed, names = schemes.allowed_transitions(self.state_names, self._scheme), [*self.state_names, "O"]
+            allowed, names = (
+                schemes.allowed_transitions(self.state_names, self._scheme, ignore_plain=True),
+                [*self.state_names, "O"],
+            )
             self._contexts = [
                 [
-                    _Context(before, after, schemes.convert([names[before], name, names[after]], self._target)[1])
+                    _Context(before, after, _convert([names[before], name, names[after]], self._target)[1])
                     for before, after in product([_OTHER, *self._same_type(state)], repeat=2)
                     if allowed[before, state] and allowed[state, after]
                 ]
@@ -149,7 +151,8 @@ class ConvertedTags(Tags):
 
     def _same_type(self, state: int) -> list[int]:
         """The states of the same span type."""
-        types = [None if name == "O" else (schemes.split_label(name) or ("", None))[1] for name in self.state_names]
+        parts = [schemes.split_label(name) or ("O", "") for name in self.state_names]
+        types = [None if prefix == "O" else kind for prefix, kind in parts]
         return [other for other, kind in enumerate(types) if kind is not None and kind == types[state]]
 
     def _looks_both_ways(self) -> bool:

@@ -1,6 +1,7 @@
 """The label code of a tagger that learns its labels as they are. N tokens, K names, S states, L labels."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -11,8 +12,6 @@ from torchlinear.text.chunks import Chunk
 from torchlinear.text.errors import InputError, quote
 from torchlinear.text.labels.code import LabelCode
 from torchlinear.text.labels.posterior import Entity, Floats, PathPosterior
-
-SCHEME_SAMPLE = 500
 
 
 class Tags(LabelCode):
@@ -25,8 +24,7 @@ class Tags(LabelCode):
     def __init__(self, names: Sequence[str], order: int, data_scheme: str | None = None, copies: int = 1) -> None:
         super().__init__(names, order)
         self.data_scheme, self.copies = data_scheme, copies
-        self._sample: list[Sequence[str]] = []
-        self._sampled_labels: set[str] = set()
+        self._counts = schemes.SpanCounts()
 
     @property
     def scheme(self) -> str | None:
@@ -43,21 +41,19 @@ class Tags(LabelCode):
         return 1
 
     def learn(self, chunk: Chunk) -> tuple[NDArray[np.int32], None]:
-        states = self.number(chain.from_iterable(self._gold_names(chunk)))
-        # The scheme is detected from the first sentences that have spans, and from any that bring a new label.
-        for example in chunk.examples:
-            labels = example.label
-            wanted = len(self._sample) < SCHEME_SAMPLE and labels.count("O") < len(labels)
-            if wanted or not self._sampled_labels.issuperset(labels):
-                self._sample.append(labels)
-                self._sampled_labels.update(labels)
-        return states, None
+        names = []
+        for index, example in enumerate(chunk.examples):
+            spelled = self._counts.add(example.label, partial(chunk.error, "", index))
+            names.append(self._gold_names(example.label, spelled))
+        return self.number(chain.from_iterable(names)), None
 
     def finish(self) -> None:
         # Data for further training may be too little to show its scheme, so the earlier one stands if it fits.
-        if self.data_scheme is None or not in_scheme(self._sampled_labels, self.data_scheme):
-            self.data_scheme = self._new_data_scheme(schemes.detect(self._sample))
-        self._sample, self._sampled_labels = [], set()
+        if self.data_scheme is None or not self._counts.fit(self.data_scheme):
+            self.data_scheme = self._new_data_scheme(self._counts.scheme())
+        if self.scheme is not None:
+            self._counts.notify_plain()
+        self._counts = schemes.SpanCounts()
 
     def allowed_transitions(self) -> NDArray[np.bool_]:
         """Which name may follow which: [K+1,K+1] by [previous, next], where index K is the start or the stop."""
@@ -65,7 +61,7 @@ class Tags(LabelCode):
             raise ValueError(
                 f"constraints need span labels such as B-PER and I-PER, got {self.names[:5]}; pass constraints=False"
             )
-        return schemes.allowed_transitions(self.names, self.scheme)
+        return schemes.allowed_transitions(self.names, self.scheme, ignore_plain=True)
 
     def allowed_states(self, chunk: Chunk, default: NDArray[np.bool_] | None) -> NDArray[np.bool_] | None:
         allowed = default
@@ -97,8 +93,8 @@ class Tags(LabelCode):
         """The entities of each sentence's best path, with their probabilities."""
         return posterior.entities(self.state_names)
 
-    def _gold_names(self, chunk: Chunk) -> Iterable[Sequence[str]]:
-        return [example.label for example in chunk.examples]
+    def _gold_names(self, labels: Sequence[str], spelled: dict[schemes.Span, schemes.Spelling]) -> Sequence[str]:
+        return labels
 
     def _new_data_scheme(self, detected: str | None) -> str | None:
         if detected is not None and self.data_scheme not in (None, "io"):
@@ -107,7 +103,8 @@ class Tags(LabelCode):
                 "convert them with torchlinear.text.schemes.convert"
             )
         # A model that already has plain labels keeps them plain.
-        return detected if detected is not None and in_scheme(self.names, detected) else None
+        earlier = [name for name in self.names if name not in self._counts.plain]
+        return detected if detected is not None and in_scheme(earlier, detected) else None
 
     def _pinned_states(self, pin: Collection[str]) -> NDArray[np.bool_]:
         if not pin:
