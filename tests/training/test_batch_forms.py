@@ -261,6 +261,26 @@ def test_span_f1_survives_a_predicted_padding_label_and_dev_data_with_no_span(go
     assert result.dev_scores["f1"] == pytest.approx(f1)
 
 
+@pytest.mark.parametrize("problem", [classification, tagging])
+def test_soft_targets_that_are_certain_train_and_score_as_labels_do(problem):
+    (model, batches), (other, _) = problem(), problem()
+    if problem is classification:
+        batches = [(inputs, labels, torch.ones(len(labels), 3).bool()) for inputs, labels in batches]
+    soft = [(inputs, functional.one_hot(labels, 3).float(), mask) for inputs, labels, mask in batches]
+    expected = quiet(SGD, max_iter=1).fit(other, batches, batches, label_names=NAMES).dev_scores
+    assert quiet(SGD, max_iter=1).fit(model, soft, soft, label_names=NAMES).dev_scores == pytest.approx(expected)
+
+
+def test_token_weights_in_a_batch_and_label_smoothing_reach_the_loss():
+    model, ((inputs, labels, mask),) = tagging([5])
+    by_hand, weights = copy.deepcopy(model), torch.rand(4, 5)
+    by_hand.loss(inputs, labels, mask, token_weights=weights, label_smoothing=0.1).backward()
+    torch.optim.SGD(by_hand.parameters(), lr=0.3).step()
+    batch = {"inputs": inputs, "labels": labels, "mask": mask, "token_weights": weights}
+    quiet(SGD, max_iter=1, loss_options={"label_smoothing": 0.1}).fit(model, [batch])
+    torch.testing.assert_close(flat(model), flat(by_hand))
+
+
 def test_a_classifier_with_label_names_is_judged_by_accuracy():
     model, batches = classification()
     result = quiet(max_iter=2).fit(model, batches, dev=batches, label_names=["B-52", "O", "I-95"])

@@ -12,6 +12,7 @@ from torchlinear.kernels.rows import IGNORE
 from torchlinear.models.base import ChainModel
 from torchlinear.models.calling import signature_of
 from torchlinear.models.encoders import takes_mask
+from torchlinear.models.log_linear import LogLinear
 from torchlinear.training.batches import WRAP_IT, Batch, has_loss_method, named
 
 _LABELS = ("labels", "label", "tags", "targets", "target", "y")
@@ -25,6 +26,8 @@ def as_batch(item: object, model: nn.Module) -> Batch:
     if not has_loss_method(model):
         return _arguments_of_forward(item, model)
     batch = _from_dict(item, model) if isinstance(item, Mapping) else _from_tuple(item)
+    if isinstance(model, LogLinear):
+        return replace(batch, for_classifier=True)
     if batch.mask is None and isinstance(model, ChainModel) and takes_mask(model.encoder) and batch.labels.dim() > 1:
         # The padding is then the -100 after a sequence's last label.
         return replace(batch, mask=batch.live().flip(1).cumsum(1).flip(1) > 0)

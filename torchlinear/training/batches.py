@@ -29,6 +29,7 @@ class Batch:
         label_sets: all the label sets, if there are several.
         options: further keyword arguments of the model's `loss`.
         words: a list of strings for each sequence, to show in examples.
+        for_classifier: whether real-valued labels [B,K] are soft targets, and not a number for each token.
     """
 
     inputs: Any
@@ -38,6 +39,7 @@ class Batch:
     label_sets: LabelSets | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     words: Sequence[Sequence[str]] | None = None
+    for_classifier: bool = False
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.inputs, self.labels, self.mask, self.weights))
@@ -45,7 +47,7 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         """This batch on `device`."""
         parts = (*self, self.label_sets, self.options)
-        return Batch(*_move(parts, device), words=self.words)  # type: ignore[misc]
+        return Batch(*_move(parts, device), words=self.words, for_classifier=self.for_classifier)  # type: ignore[misc]
 
     def loss(self, model: nn.Module, reduction: str = "sum") -> Tensor:
         """The model's loss, summed or for each sequence. A `forward` gives only the sum."""
@@ -94,7 +96,7 @@ class Batch:
         """Which labels count: bool [B], [B,T] or [N]."""
         labels = self.labels
         mask = self.mask if isinstance(self.mask, Tensor) else getattr(self.mask, "mask", None)
-        soft = labels.is_floating_point() and (mask is None or mask.shape != labels.shape)
+        soft = labels.is_floating_point() and (labels.dim() > 2 or self.for_classifier or isinstance(self.mask, Layout))
         if labels.dim() > 1 and (soft or labels.dtype == torch.bool):
             live = labels.new_ones(labels.shape[:-1], dtype=torch.bool)
         else:
