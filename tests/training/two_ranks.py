@@ -34,7 +34,13 @@ def exact_tagging():
     return model.double(), [(inputs.double(), *rest) for inputs, *rest in batches]
 
 
+def prices():
+    model, batches = exact_tagging()
+    return model, [((inputs + 3) * torch.tensor([1e6, 1, 1, 1, 1]), *rest) for inputs, *rest in batches]
+
+
 FULL_BATCH = {
+    "prices": (prices, quiet(tl.LBFGS(tolerance=1e-10), l2=0.5)),
     "lbfgs": (exact_tagging, quiet(tl.LBFGS(tolerance=1e-8), l2=0.5)),
     "owlqn": (exact_tagging, quiet(tl.LBFGS(tolerance=1e-8), l1=0.5, l2=0.1)),
     "gis": (counts, quiet(tl.GIS(), l2=0.5, max_iter=8)),

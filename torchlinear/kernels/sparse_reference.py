@@ -44,7 +44,7 @@ class _Band(NamedTuple):
 
 
 # By `pair_outputs`: all chunks of a corpus share one band, which lives as long as the encoder does.
-_kept_bands = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_kept_bands = WeakIdKeyDictionary()
 
 
 def product(

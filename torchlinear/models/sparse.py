@@ -14,7 +14,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from torchlinear.kernels.rows import IGNORE, owners
+from torchlinear.kernels.rows import IGNORE, has_float64, owners
 from torchlinear.kernels.sparse import Pattern, product
 from torchlinear.models.sparse_features import MAX_INDEX, SparseFeatures, integer_tensor
 
@@ -75,9 +75,16 @@ class SparseLinear(nn.Module):
         pattern, weight = self.pattern(features), self.weight
         total = weight.grad if self._accumulating and weight.is_leaf else None
         usable = total is not None and total.layout == torch.strided and total.is_contiguous()
-        scores = product(weight, pattern, memo=features._memo, total=total if usable else None)
+        if features._has_large_values and not torch.is_grad_enabled() and has_float64(weight.device):
+            # The term of a Unix time or a postcode cancels against the bias, and float32 would lose the other terms.
+            assert features.values is not None
+            scores = product(weight.double(), pattern._replace(values=features.values.double()))
+        else:
+            scores = product(weight, pattern, memo=features._memo, total=total if usable else None)
         if self.bias is not None:
             scores = scores + self.bias
+        if features._has_large_values:
+            scores = scores.to(weight.dtype)
         shape = features.shape + self._output_shape
         return scores if len(shape) == 2 else scores.view(shape)
 

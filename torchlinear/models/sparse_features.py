@@ -15,6 +15,7 @@ from torch import Tensor
 from torchlinear.kernels.rows import owners
 
 MAX_INDEX = 2**31 - 1
+_LARGE_VALUE = 64
 
 
 class SparseFeatures:
@@ -32,6 +33,8 @@ class SparseFeatures:
         shape: folds the rows, such as (B, T) for a padded batch. The default is (N,).
     """
 
+    _has_large_values = False
+
     def __init__(
         self,
         offsets: Tensor | ArrayLike,
@@ -47,6 +50,8 @@ class SparseFeatures:
         offsets, indices = integer_tensor(offsets, "offsets"), integer_tensor(indices, "indices")
         values = None if values is None else _shared_tensor(values)
         _check_rows(offsets, indices, values, num_attributes)
+        if values is not None and len(values):
+            self._has_large_values = _largest_value(offsets, indices, values) > _LARGE_VALUE
         if values is not None and values.dtype != torch.float64:
             values = values.float()
         self.offsets = offsets.long().contiguous()
@@ -183,7 +188,13 @@ def _check_rows(offsets: Tensor, indices: Tensor, values: Tensor | None, num_att
         entry = (unsigned >= num_attributes).argmax()
         row = bounds.searchsorted(entry, side="right") - 1
         raise ValueError(f"row {row} has attribute {attributes[entry]}, but there are {num_attributes} attributes")
-    if values is not None and not all(math.isfinite(extreme) for extreme in torch.aminmax(values)):
-        entry = values.isfinite().numpy(force=True).argmin()
-        row = bounds.searchsorted(entry, side="right") - 1
-        raise ValueError(f"values must be finite, but attribute {attributes[entry]} of row {row} is {values[entry]}")
+
+
+def _largest_value(offsets: Tensor, indices: Tensor, values: Tensor) -> float:
+    """The largest absolute value. All must be finite."""
+    least, most = map(float, torch.aminmax(values))
+    if not (math.isfinite(least) and math.isfinite(most)):
+        entry = int(values.isfinite().numpy(force=True).argmin())
+        row = offsets.numpy(force=True).searchsorted(entry, side="right") - 1
+        raise ValueError(f"values must be finite, but attribute {int(indices[entry])} of row {row} is {values[entry]}")
+    return max(-least, most)

@@ -17,6 +17,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 import torchlinear as tl
 from tests.kernels.cuda import scenarios
 from tests.kernels.cuda.watch import Watch, aten, tensors_in
+from tests.training import tables
 from tests.training.problems import tagging
 from torchlinear.kernels import rows
 from torchlinear.training.checkpoint import load_checkpoint
@@ -127,6 +128,17 @@ def test_a_feature_tagger_trains_on_the_device_with_few_waits(options):
         assert tagger.predict(scenarios.SENTENCES) == scenarios.LABELS
         tagger.save("tagger.model")
     assert tl.load("tagger.model").predict(scenarios.SENTENCES) == scenarios.LABELS
+
+
+def test_a_large_column_is_rescaled_on_the_device():
+    inputs, labels = tables.table(1, 1e7, 2e7)
+    model, batches = (
+        tl.LogLinear(3, encoder=torch.nn.Linear(3, 3)),
+        [(torch.tensor(inputs).float(), torch.tensor(labels))],
+    )
+    with Simulation():
+        result = tl.Trainer(l2=0.1, run_dir=None).fit(model.to(DEVICE), batches)
+    assert result.objective == pytest.approx(tables.optimum(inputs, labels, 0, 0.1), rel=1e-3)
 
 
 def test_mini_batches_wait_for_the_device_only_to_log():

@@ -9,8 +9,16 @@ from tests.training.problems import classification, flat, objective_of, quiet, t
 from torchlinear.kernels import vector_reference
 from torchlinear.kernels.cpu import vector
 from torchlinear.models.sparse import SparseFeatures, SparseLinear
+from torchlinear.training.solvers import lbfgs
 from torchlinear.training.solvers.curvature import Curvature
 from torchlinear.training.solvers.lbfgs import estimate_gap
+
+
+def word_batches():
+    generator = np.random.default_rng(0)
+    indices = torch.from_numpy(generator.zipf(1.3, (800, 8)) % 17_000).int()
+    labels = (indices[:, 0] + indices[:, 1] // 3).long() % 4
+    return [(SparseFeatures(torch.arange(801) * 8, indices.flatten(), num_attributes=17_000), labels)]
 
 
 def sklearn_optimum(batches, l1, l2, solver):
@@ -59,15 +67,25 @@ def test_a_crf_in_float64_ends_where_the_subgradient_vanishes(l1):
 
 @pytest.mark.parametrize("l1", [0, 0.1])
 def test_float32_with_a_bfloat16_history_reaches_the_float64_optimum(l1):
-    generator = np.random.default_rng(0)
-    indices = torch.from_numpy(generator.zipf(1.3, (800, 8)) % 17_000).int()
-    labels = (indices[:, 0] + indices[:, 1] // 3).long() % 4
-    batches = [(SparseFeatures(torch.arange(801) * 8, indices.flatten(), num_attributes=17_000), labels)]
+    batches = word_batches()
     single, double = (tl.LogLinear(4, encoder=SparseLinear(17_000, 4, bias=True)) for _ in range(2))
     result = quiet(l1=l1, l2=0.2).fit(single, batches)
     optimum = quiet(tl.LBFGS(tolerance=1e-7), l1=l1, l2=0.2).fit(double.double(), batches).objective
     assert result.stop_reason == "converged"
     assert result.objective == pytest.approx(optimum, rel=1e-4)
+
+
+def test_under_the_default_penalty_only_a_large_model_stops_sooner(monkeypatch):
+    def train(solver):
+        return quiet(solver, l2=0.2).fit(tl.LogLinear(4, encoder=SparseLinear(17_000, 4)), word_batches())
+
+    exact = train(tl.LBFGS())
+    assert train(lbfgs.for_default_penalty()).objective == exact.objective
+    monkeypatch.setattr(lbfgs, "_LARGE", 60_000)
+    early = train(lbfgs.for_default_penalty())
+    assert early.iterations < exact.iterations == train(tl.LBFGS()).iterations
+    assert early.objective == pytest.approx(exact.objective, rel=3e-3)
+    assert lbfgs.for_default_penalty().options() == tl.LBFGS().options()
 
 
 def test_separable_data_with_no_penalty_ends_by_itself():

@@ -76,6 +76,14 @@ def test_every_size_with_and_without_an_offset(seed, l1, l2):
     check_command_line(*tables.table(seed, *columns[seed % len(columns)]), l1, l2)
 
 
+def test_a_prediction_keeps_the_small_terms_beside_a_unix_time():
+    layer = tl.SparseLinear(101, 1, bias=True).requires_grad_(False)
+    layer.weight[0], layer.weight[1:], layer.bias[0] = 2**-14, 1e-3, -(2**17)
+    features = tl.SparseFeatures([0, 101], range(101), [2.0**31] + [1.0] * 100, num_attributes=101)
+    with torch.no_grad():
+        assert layer(features).item() == pytest.approx(0.1) and layer(features).dtype == torch.float32
+
+
 def test_millionths_count_where_no_penalty_holds_them_back():
     check_classifier(*tables.table(1, 1e-6), 0, 0)
 
@@ -178,6 +186,14 @@ def test_solvers_with_one_step_size_say_that_they_cannot_tell(solver):
             tl.LogLinear(3, encoder=zeroed(nn.Linear(1, 3))), dense(inputs[:, :1], labels)
         )
     assert result.stop_reason == "badly_scaled"
+
+
+def test_gis_vouches_for_large_counts():
+    inputs, labels = tables.table(1, 1)
+    counts = 1000 / (1 + np.exp(inputs[:, :1] * [1, -1]))
+    result = quiet(tl.GIS()).fit(tl.LogLinear(3, encoder=zeroed(nn.Linear(2, 3, bias=False))), dense(counts, labels))
+    assert result.stop_reason == "converged"
+    assert result.objective == pytest.approx(tables.optimum(counts, labels, 0, 0, bias=False), rel=1e-3)
 
 
 def test_a_run_resumes_exactly_and_so_does_one_stored_without_a_basis():

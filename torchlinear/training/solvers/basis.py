@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchlinear.kernels.rows import has_float64
 from torchlinear.models.sparse import SparseLinear
 from torchlinear.training.batches import Batch
 from torchlinear.training.objective import Objective
@@ -57,7 +58,7 @@ class Basis:
         self._blocks: list[_Block] = []
         self._cancelling: list[Layer] = []
         self._unresolved = False
-        self._exact = torch.float32 if objective.device.type == "mps" else torch.float64
+        self._exact = torch.float64 if has_float64(objective.device) else torch.float32
         if found := scales.find_odd_columns(objective):
             units, factors = torch.ones(objective.size, dtype=torch.float64), _factorise(objective, found)
             for (layer, odd), factor in zip(found.items(), factors):

@@ -77,8 +77,9 @@ class GIS(Solver):
         objective.write_weights(after)
         nll, penalty = objective.nll(self._gradient), objective.penalty.value()
         slopes = torch.where(self._active, exact(self._gradient) + self._strengths * after, 0)
-        still = after.double().equal(before) or bool((slopes.abs() <= self.tolerance * (1 + self._empirical)).all())
-        reason = converged_if_in_scale(objective, "GIS") if still else None
+        level = bool((slopes.abs() <= self.tolerance * (1 + self._empirical)).all())
+        still = level or after.double().equal(before)
+        reason = converged_if_in_scale(objective, "GIS", any_size=level) if still else None
         return Step(nll + penalty, nll, penalty, float(slopes.norm()), reason)
 
     def _changes(self, weights: Tensor, gradient: Tensor) -> Tensor:

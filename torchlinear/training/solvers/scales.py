@@ -37,7 +37,7 @@ class OddColumns(NamedTuple):
     num_rows: int
 
 
-def find_odd_columns(objective: Objective) -> dict[Layer, OddColumns]:
+def find_odd_columns(objective: Objective, large: float = _LARGE) -> dict[Layer, OddColumns]:
     """Read the data once. All ranks must call this, and all get the same answer."""
     layers = [
         module
@@ -60,7 +60,7 @@ def find_odd_columns(objective: Objective) -> dict[Layer, OddColumns]:
     for number, layer in enumerate(layers):
         if parts := [share[number] for share in shares if number in share]:
             moments, rows = zip(*parts)
-            odd = _out_of_scale(torch.stack(moments).sum(0), sum(rows), stiffness(objective))
+            odd = _out_of_scale(torch.stack(moments).sum(0), sum(rows), stiffness(objective), large)
             if len(odd.columns):
                 found[layer] = odd
     return found
@@ -112,9 +112,12 @@ def badly_scaled(cause: str) -> str:
     return "badly_scaled"
 
 
-def converged_if_in_scale(objective: Objective, solver: str) -> str:
-    """The stop reason of a solver with one step size for all weights, once its own test is met."""
-    for odd in find_odd_columns(objective).values():
+def converged_if_in_scale(objective: Objective, solver: str, *, any_size: bool = False) -> str:
+    """The stop reason of a solver with one step size for all weights, once its own test is met.
+
+    `any_size` says that the test holds for large features too, though not for tiny ones or offsets.
+    """
+    for odd in find_odd_columns(objective, math.inf if any_size else _LARGE).values():
         return badly_scaled(
             f"{solver} needs features of about size 1 around 0, but feature {int(odd.columns[0])} has values near "
             f"{float(odd.norms[0] / odd.counts[0].sqrt()):.3g}; standardise it, or use LBFGS"
@@ -158,14 +161,15 @@ def _moments(inputs: Inputs, live: Tensor) -> Tensor:
     return torch.stack([indices.bincount(power, inputs.num_attributes) for power in powers])
 
 
-def _out_of_scale(moments: Tensor, num_rows: int, penalty: float) -> OddColumns:
+def _out_of_scale(moments: Tensor, num_rows: int, penalty: float, large: float) -> OddColumns:
     counts, sums, squares = moments
     sizes = (squares / counts).sqrt()
     small = (sizes < _SMALL) & (squares + penalty < 0.1)
     # A flag has no spread at all, and a rare column may have little by chance.
     variation = 1 - sums.square() / (counts * squares)
-    narrow = (variation > 1e-13) & (variation < _NARROW**2) & (counts >= max(10, num_rows / 100))
-    columns = ((sizes > _LARGE) | small | narrow).nonzero()[:, 0]
+    no_flag = (variation > 1e-13) | (sizes > _LARGE)
+    narrow = no_flag & (variation < _NARROW**2) & (counts >= max(10, num_rows / 100))
+    columns = ((sizes > large) | small | narrow).nonzero()[:, 0]
     columns = columns[squares[columns].argsort(descending=True, stable=True)]
     columns = columns[counts[columns].argsort(descending=True, stable=True)]
     return OddColumns(columns, counts[columns], squares[columns].sqrt(), num_rows)
