@@ -53,6 +53,7 @@ def evaluate(
             help="With no model: the predicted labels. Default: the last, with the gold ones before it.",
         ),
     ] = None,
+    sentence_column: options.SentenceColumn = None,
     feature_columns: options.FeatureColumns = None,
     header: options.Header = None,
     decimal: options.Decimal = None,
@@ -60,7 +61,9 @@ def evaluate(
     """Score a model, with a report for each label and the main confusions. Columns default to those of training."""
     if test is None:
         file = TextFile(sources.source_of(first), encoding=encoding)
-        corpus = _open_scored(file, format, label_column, predicted_column, header)
+        corpus = _open_scored(
+            file, format, label_column, predicted_column, {"header": header, "sentence_column": sentence_column}
+        )
         report = _score_columns(corpus, _scheme(corpus, scheme), strict)
     else:
         from torchlinear.pipeline.loading import load
@@ -75,6 +78,7 @@ def evaluate(
             encoding=encoding,
             word_column=word_column,
             label_column=label_column,
+            sentence_column=sentence_column,
             feature_columns=options.split_columns(feature_columns),
             header=header,
             decimal=decimal,
@@ -106,17 +110,17 @@ def _score_model(model: "Tagger | Classifier", corpus: Corpus, scheme: str | Non
 
 
 def _open_scored(
-    file: TextFile, format: str | None, gold: str | int | None, predicted: str | int | None, header: bool | None
+    file: TextFile, format: str | None, gold: str | int | None, predicted: str | int | None, shared: dict[str, Any]
 ) -> Corpus:
     """Open a file with its gold column as the only input, and its predicted column as the label."""
     if file.repeatable:
         with open(file.name, "rb") as stream:
             if stream.read(9)[8:] == b"{" and stream.read(1) == b'"':
                 raise ValueError(f"{file.name} is a model; name the test data after it")
-    format = format or guess_format(file, Request())
-    if format not in ("conll", "conllu", "csv", "tsv", "jsonl"):
+    format = format or guess_format(file, Request(sentence_column=shared["sentence_column"]))
+    if format not in ("conll", "conllu", "csv", "tsv", "jsonl", "lists"):
         raise ValueError(f"{file.name} is read as {format}, which has no gold and predicted columns; see --format")
-    shared: dict[str, Any] = {"format": format, "header": header}
+    shared = shared | {"format": format}
     probe = read(file, labelled=False, word_column=0 if format.startswith("conll") else None, **shared)
     names = [fold_name(name) for name in probe.schema.names]
     if probe.schema.format == "conllu" and probe.schema.width == 10 and predicted is None:

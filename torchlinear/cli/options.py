@@ -35,6 +35,15 @@ LabelColumn = Annotated[
     str | None,
     option("--label-column", panel=READING, metavar="C", help="The gold labels. Default: the last, or upos."),
 ]
+SentenceColumn = Annotated[
+    str | None,
+    option(
+        "--sentence-column",
+        panel=READING,
+        metavar="C",
+        help="A new value here starts a sentence. Default: one named like sentence_id.",
+    ),
+]
 FeatureColumns = Annotated[
     str | None,
     option(

@@ -4,6 +4,7 @@ import difflib
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torchlinear.text.datasets import loading
@@ -83,12 +84,14 @@ def reading_options(model: "Tagger | Classifier") -> dict[str, Any]:
     sequences, featurizer = model.options.sequences, model.parts.featurizer
     stored = model.metadata.get(SCHEMA_KEY)
     like = Schema.from_dict(stored) if isinstance(stored, dict) and "format" in stored else None
+    sources = [] if featurizer is None else featurizer.sources
     if like is None:  # Trained from Python, or imported: its features tell what it takes.
-        sources = [] if featurizer is None else featurizer.sources
         if any(isinstance(source, Dicts) for source in sources):
             like = Schema("crfsuite" if sequences else "csv")
         elif len(sources) == 1 and isinstance(sources[0], WordNgrams) and sources[0].column == 0:
             like = Schema("text")
+    if like is not None and any(isinstance(source, Dicts) and not source.normalize for source in sources):
+        like = replace(like, normalize=False)
     return {"like": like, "sequences": sequences, "known_labels": model.labels}
 
 
@@ -104,6 +107,8 @@ def describe(schema: Schema) -> str:
     for place, column in enumerate(schema.inputs):
         role = _KIND_NAMES.get(schema.kinds[place], "inputs") if schema.kinds else "features" if place else "words"
         roles.setdefault(role, []).append(column)
+    if schema.sentence is not None:
+        roles["sentence numbers"] = [schema.sentence]
     if schema.label is not None:
         roles["labels"] = [schema.label]
     parts = "; ".join(f"{role} in {listed(columns)}" for role, columns in roles.items())

@@ -32,20 +32,27 @@ def tag(
     as_json: Annotated[
         bool, option("--json", help="Print JSON lines, with entity spans and their probabilities.")
     ] = False,
+    fill: Annotated[
+        bool, option("--fill", help="Write the labels into the label column and add none, so CoNLL-U stays valid.")
+    ] = False,
     device: options.Device = "cpu",
     format: options.Format = None,
     encoding: options.Encoding = None,
     word_column: options.WordColumn = None,
+    label_column: options.LabelColumn = None,
+    sentence_column: options.SentenceColumn = None,
     feature_columns: options.FeatureColumns = None,
     header: options.Header = None,
     decimal: options.Decimal = None,
     tokenize: options.Tokenize = False,
 ) -> None:
     """Label sentences or examples. The label becomes the last column; the input needs no gold column."""
+    if fill and (confidence or nbest or as_json):
+        raise typer.BadParameter("it cannot go with --confidence, --nbest or --json.", param_hint="'--fill'")
     from torchlinear.pipeline.loading import load
 
     model = load(model_file, device=device)
-    writer = _Writer(model, confidence, nbest, as_json)
+    writer = _Writer(model, confidence, nbest, as_json, fill)
     if source == "-" and sys.stdin.isatty():
         terminal.note("reading standard input; end it with Ctrl-D")
     writer.corpus = sources.open_corpus(
@@ -54,6 +61,8 @@ def tag(
         format=format,
         encoding=encoding,
         word_column=word_column,
+        label_column=label_column,
+        sentence_column=sentence_column,
         feature_columns=options.split_columns(feature_columns),
         header=header,
         decimal=decimal,
@@ -84,7 +93,8 @@ class _Writer:
 
     corpus: Corpus
 
-    def __init__(self, model: Any, confidence: bool, nbest: int | None, as_json: bool) -> None:
+    def __init__(self, model: Any, confidence: bool, nbest: int | None, as_json: bool, fill: bool) -> None:
+        self._fill = fill
         self._model, self._confidence, self._nbest, self._as_json = model, confidence, nbest, as_json
         self._batch: list[Example] = []
         self._lines = 0
@@ -112,8 +122,13 @@ class _Writer:
             terminal.write("".join(terminal.json_line({"line": r.line, **a}) for r, a in zip(filled, answers)))
             return
         columns = map(self._columns, answers)
-        texts = (self.corpus.annotate(r, () if r.input is None else next(columns), self._names) for r in batch)
+        texts = (self._text(record, [] if record.input is None else next(columns)) for record in batch)
         terminal.write("".join(texts))
+
+    def _text(self, record: Example, columns: Sequence[Sequence[Any]]) -> str:
+        if self._fill:
+            return self.corpus.fill(record, columns[0] if columns else ())
+        return self.corpus.annotate(record, columns, self._names)
 
     def _tag(self, sentences: list[Example]) -> list[dict[str, Any]]:
         answers: list[dict[str, Any]] = [{} for _ in sentences]

@@ -133,6 +133,7 @@ def train(
     encoding: options.Encoding = None,
     word_column: options.WordColumn = None,
     label_column: options.LabelColumn = None,
+    sentence_column: options.SentenceColumn = None,
     feature_columns: options.FeatureColumns = None,
     text_columns: Annotated[
         str | None, option("--text-columns", panel=READING, metavar="C,C", help="Columns of a table to read as text.")
@@ -163,6 +164,7 @@ def train(
             "encoding": encoding,
             "word_column": word_column,
             "label_column": label_column,
+            "sentence_column": sentence_column,
             "feature_columns": split_columns(feature_columns),
             "text_columns": split_columns(text_columns) or (),
             "categorical_columns": split_columns(categorical_columns) or (),

@@ -8,20 +8,23 @@ They flatten as in python-crfsuite, and arrays are added:
     ["x", "y"]             x = y = 1
 """
 
+import copy
 import math
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from torchlinear.text.errors import InputError, InputTypeError, quote
+from torchlinear.text.errors import InputError, InputTypeError, notify, quote
 from torchlinear.text.features.rows import Rows, merge_rows, rows_from_lengths
 from torchlinear.text.features.source import Attributes, Source, stored
 from torchlinear.text.features.strings import Strings, offsets_of
 from torchlinear.text.features.tokens import Tokens, compose, distinct
 
 MAX_DEPTH = 32
+_PROBE_SAMPLE, _PROBE_TOKENS, _PROBE_CHARACTERS = 1000, 40, 200
 _LARGEST = float(np.finfo(np.float32).max)
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
@@ -67,7 +70,12 @@ class Function(Source):
 
     It returns a dict or a list of strings, as `Dicts` reads them, and sees its words with composed accents. A model
     file holds no code, only `name` (by default the function's own), so the function is given again on loading.
+
+    To tell whether it is still the same function, a model keeps a probe, which is a few training words in alphabetical
+    order, and a checksum of the features that the function gave them.
     """
+
+    _probe: dict[str, Any] | None = None
 
     def __init__(self, function: Callable[..., Any], *, name: str | None = None) -> None:
         if not callable(function):
@@ -90,8 +98,51 @@ class Function(Source):
         return _flatten(results, chunk, normalize=True), None
 
     def state(self) -> dict[str, Any]:
-        """Only the name."""
-        return {"name": self.name}
+        """The name, and any probe."""
+        return {"name": self.name, **(self._probe or {})}
+
+    def with_probe(self, chunk: Tokens) -> "Function":
+        """A copy with a probe from this chunk; or with none, if its tokens are not words or its features are random."""
+        tokens = chunk.tokens[:_PROBE_SAMPLE]
+        rows: set[tuple[str, ...]] = {(word,) for token in tokens if isinstance(token, str) for word in token.split()}
+        form = "words" if chunk.sequences else "text"
+        if chunk.sequences and not rows:
+            rows = {token for token in tokens if type(token) is tuple and all(isinstance(cell, str) for cell in token)}
+            form = "tuples"
+        short = [list(row) for row in sorted(rows) if len("".join(row)) <= _PROBE_CHARACTERS]
+        probe = {"probe": short[:: 1 + len(short) // _PROBE_TOKENS], "probe_form": form}
+        probed, checksum = copy.copy(self), self._checksum(probe) if short else None
+        repeats = checksum is not None and checksum == self._checksum(probe)
+        probed._probe = probe | {"checksum": checksum} if repeats else None
+        return probed
+
+    def with_stored_probe(self, state: Mapping[str, Any]) -> "Function":
+        """A copy with a stored model's probe, after a warning if this function gives it other features."""
+        probed = copy.copy(self)
+        probed._probe = (
+            {key: state.get(key) for key in ("probe", "probe_form", "checksum")} if "probe" in state else None
+        )
+        if probed._probe is not None and self._checksum(probed._probe) != state.get("checksum"):
+            notify(
+                f"the feature function {quote(self.name)} gives other features than when the model was trained, so "
+                "predictions will be worse; pass the old function, or train again"
+            )
+        return probed
+
+    def _checksum(self, probe: Mapping[str, Any]) -> int | None:
+        try:
+            rows, form = [tuple(map(str, row)) for row in probe["probe"]], probe["probe_form"]
+            words = [row[0] for row in rows]
+            given = {"text": " ".join(words), "words": words, "tuples": rows}[form]
+            names, found = self.extract(Tokens([given], sequences=form != "text"))[0]
+        except Exception:  # The user's function may raise anything, since the probe is no real sentence.
+            return None
+        texts = names.unpack()
+        values = [1.0] * len(found.indices) if found.values is None else found.values.tolist()
+        entries = [f"{texts[index]}={value:.3g}" for index, value in zip(found.indices.tolist(), values)]
+        return zlib.crc32(
+            ascii([sorted(entries[first:end]) for first, end in pairwise(found.offsets.tolist())]).encode()
+        )
 
 
 def _composed(token: Any) -> Any:

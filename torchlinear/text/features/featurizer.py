@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from torchlinear.text.errors import quote
+from torchlinear.text.errors import notify, quote
 from torchlinear.text.features import storage
 from torchlinear.text.features.dicts import Function
+from torchlinear.text.features.gazetteer import Gazetteer
 from torchlinear.text.features.numbering import Hashing, Numbering
 from torchlinear.text.features.presets import Preset
 from torchlinear.text.features.rows import Encoded, Rows, merge_rows
@@ -41,6 +42,8 @@ class Featurizer:
         min_count: leave out attributes that occur in the fitted data fewer times than this.
         hash_size: keep no vocabulary, and hash names to this many ids.
     """
+
+    _matched: frozenset[str] = frozenset()  # The names of the gazetteers that have matched in training.
 
     def __init__(
         self,
@@ -172,12 +175,19 @@ class Featurizer:
         chunk = Tokens(inputs, sequences=self.sequences, start=start)
         if chunk.tokens and (not self._expanded or self.word_counts or self._usage is not None):
             self._expand(chunk)
+        if chunk.tokens:
+            self._matched |= {each.name for each in self._unmatched() if len(each.extract(chunk)[0].names)}
         return self._encode(chunk, lambda numbering, attributes: numbering.observe(attributes))
 
     def finish(self) -> None:
         """Settle the vocabulary, from all that was observed."""
         if not (self._expanded or self._fitted):
             raise ValueError(f"there are no {'tokens' if self.sequences else 'examples'} to learn features from")
+        for gazetteer in self._unmatched():
+            notify(
+                f"the gazetteer {quote(gazetteer.name)} matches nothing in the training data, so it has no effect; "
+                "an entry is a name alone, with its words cut and capitalised as in the sentences"
+            )
         for numbering in self._numberings:
             numbering.finish(self.min_count)
         self._fitted = True
@@ -267,6 +277,7 @@ class Featurizer:
             raise ValueError("these features treat rare words apart; pass all the data to count_words() first")
         sources = _flat(source.sources(chunk) if isinstance(source, Recipe) else [source] for source in self._given)
         self._given = [self._informed(source) if isinstance(source, Template) else source for source in sources]
+        self._given = [each.with_probe(chunk) if isinstance(each, Function) else each for each in self._given]
         self._expanded = True
         self.word_counts, self._usage = Counter(), None
 
@@ -275,6 +286,10 @@ class Featurizer:
             template = template.with_word_counts(self.word_counts, add=True)
         recounted = self._fitted and template.usage is not None and self._usage is not None
         return template.with_usage(self._usage) if template.needs_usage or recounted else template
+
+    def _unmatched(self) -> list[Gazetteer]:
+        gazetteers = [] if self._fitted else [source for source in self._given if isinstance(source, Gazetteer)]
+        return [gazetteer for gazetteer in gazetteers if gazetteer.name not in self._matched]
 
     def _templates(self) -> list[Template]:
         return [source for source in self._given if isinstance(source, Template)]

@@ -85,7 +85,7 @@ def restore_sources(
             raise ValueError(f"a feature source should be an object, got {quote(config)}")
         kind = stored(config, "kind", str)
         if kind == "function":
-            sources.append(next(remaining))
+            sources.append(next(remaining).with_stored_probe(config))
         elif kind in _KINDS:
             sources.append(_KINDS[kind].from_state({name: _fetched(value, arrays) for name, value in config.items()}))
         else:

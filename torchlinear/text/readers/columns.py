@@ -77,9 +77,10 @@ class ColumnCorpus(Corpus):
         return "\n".join(written) + ("\n\n" if self.schema.sentence is None else "\n")
 
     def fill(self, record: Example, labels: Sequence[str]) -> str:
-        """The text of a record with these labels in the label column, and no column added."""
-        if self.schema.label is None or self._grid.separator != "\t":
-            raise self.file.error(0, "only a column between tabs can be filled; name it with --label-column")
+        if self._grid.separator != "\t":
+            return super().fill(record, labels)
+        if self.schema.label is None or self.schema.label in self.schema.inputs:
+            raise self.file.error(0, "it is not clear which column --fill should write; give --label-column")
         column, lines = self.schema.label, list(record.lines)
         for row, label in zip(record.rows, labels):
             cells = self._grid.split(lines[row])

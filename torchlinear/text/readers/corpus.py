@@ -122,6 +122,10 @@ class Corpus(ABC):
         cells = [] if record.input is None else [cell_text(column[0]) for column in columns]
         return "\t".join([record.lines[0], *cells]) + "\n"
 
+    def fill(self, record: Example, labels: Sequence[str]) -> str:
+        """The text of a record with these labels in its label column, and no column added."""
+        raise self.file.error(0, "--fill needs CoNLL-U, or tokens in columns between tabs; leave it out")
+
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return ((record.input, record.label) for record in self.records() if record.input is not None)
 
