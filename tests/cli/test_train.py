@@ -61,7 +61,8 @@ def test_every_solver_learns(chunks, flags, name):
 def test_the_help_names_every_kind_and_needs_no_torch():
     script = (
         "import sys; from torchlinear.__main__ import main\n"
-        "for command in ([], ['train'], ['tag'], ['evaluate'], ['inspect']): assert main([*command, '--help']) == 0\n"
+        "for command in ('', 'train', 'tag', 'annotate', 'evaluate', 'inspect'):\n"
+        "    assert main([*command.split(), '--help']) == 0\n"
         "assert not {'torch', 'numpy'} & set(sys.modules)"
     )
     shown = subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True, text=True, check=True)

@@ -9,6 +9,7 @@ import typer
 
 import torchlinear
 from torchlinear.cli import terminal
+from torchlinear.cli.annotate import annotate
 from torchlinear.cli.evaluate import evaluate
 from torchlinear.cli.inspect import inspect
 from torchlinear.cli.tag import tag
@@ -18,7 +19,7 @@ from torchlinear.text.readers import ReadingNotice
 MAX_NOTICES = 20
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (train, tag, evaluate, inspect):
+for command in (train, tag, annotate, evaluate, inspect):
     app.command()(command)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ from torchlinear.cli import options, sources, terminal
 from torchlinear.cli.options import READING, option
 from torchlinear.cli.terminal import percent
 from torchlinear.text.errors import quote
+from torchlinear.text.examples import Example
 from torchlinear.text.readers import Corpus, read
 from torchlinear.text.readers.corpus import LABEL_NAMES, Request, fold_name
 from torchlinear.text.readers.formats import guess_format
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 CONFUSIONS_SHOWN = 10
 
+Wrong = list[tuple[Example, Any]]  # Examples, each with the wrong answer that it got.
+
 
 def evaluate(
     first: Annotated[
@@ -31,13 +35,17 @@ def evaluate(
         ),
     ],
     test: Annotated[
-        str | None, typer.Argument(metavar="[TEST]", help="A file or a named corpus.", show_default=False)
+        str | None,
+        typer.Argument(metavar="[TEST]", help="A file, a brat folder or a named corpus.", show_default=False),
     ] = None,
     strict: Annotated[bool, option("--strict", help="Drop spans that break the scheme; conlleval keeps them.")] = False,
     scheme: Annotated[
         str,
         option("--scheme", metavar="NAME", help="bio, bioes, iob1 or another; or none. Default: detected."),
     ] = "auto",
+    page: Annotated[
+        Path | None, option("--report", metavar="FILE", help="Write an HTML page with the mistakes in their context.")
+    ] = None,
     as_json: options.Json = False,
     device: options.Device = "cpu",
     format: options.Format = None,
@@ -59,12 +67,18 @@ def evaluate(
     decimal: options.Decimal = None,
 ) -> None:
     """Score a model, with a report for each label and the main confusions. Columns default to those of training."""
+    wrong: Wrong | None = None
+    if page is not None:
+        sources.check_new_file(page, "the report", "--report", [first, test])
+        wrong = []
     if test is None:
+        if sources.are_documents(sources.source_of(first), {"format": format, "label_column": label_column}):
+            raise ValueError(f"{first} holds annotated documents; name the model to score before it")
         file = TextFile(sources.source_of(first), encoding=encoding)
-        corpus = _open_scored(
-            file, format, label_column, predicted_column, {"header": header, "sentence_column": sentence_column}
-        )
-        report = _score_columns(corpus, _scheme(corpus, scheme), strict)
+        layout = {"header": header, "sentence_column": sentence_column}
+        corpus = _open_scored(file, format, label_column, predicted_column, layout)
+        report = _score_columns(corpus, _scheme(corpus, scheme), strict, wrong)
+        wrong = wrong and _with_words(corpus, wrong, layout)
     else:
         from torchlinear.pipeline.loading import load
 
@@ -84,24 +98,38 @@ def evaluate(
             decimal=decimal,
             **sources.reading_options(model),
         )
-        report = _score_model(model, corpus, _scheme(corpus, scheme), strict)
+        report = _score_model(model, corpus, _scheme(corpus, scheme), strict, wrong)
+    if page is not None:
+        _write_page(page, f"{Path(first).name} on {Path(test).name}" if test else Path(first).name, report, wrong or [])
     if as_json:
         terminal.write(terminal.json_line(report.as_dict(details=True) | {"macro_f1": report.macro_f1}))
     else:
         _show(report, "tokens" if corpus.sequences else "examples")
 
 
+def _write_page(path: Path, title: str, report: "Report", wrong: Wrong) -> None:
+    from torchlinear.text.documents.mistakes import mistakes_of
+    from torchlinear.text.documents.report import report_page
+    from torchlinear.text.documents.writing import text_file
+
+    with text_file(path) as file:
+        file.write(report_page(title, report, mistakes_of(wrong, report)))
+
+
 def _scheme(corpus: Corpus, flag: str) -> str | None:
     return flag if corpus.sequences and flag != "none" else None
 
 
-def _score_model(model: "Tagger | Classifier", corpus: Corpus, scheme: str | None, strict: bool) -> "Report":
+def _score_model(
+    model: "Tagger | Classifier", corpus: Corpus, scheme: str | None, strict: bool, wrong: Wrong | None
+) -> "Report":
     from torchlinear.runtime.prediction import prepare_all, score
 
-    report = score(model.parts, prepare_all(model.parts, sources.examples_of(corpus)), scheme=scheme, strict=strict)
+    chunks = prepare_all(model.parts, sources.examples_of(corpus))
+    report = score(model.parts, chunks, scheme=scheme, strict=strict, wrong=wrong)
     known = set(model.labels)
     strange = Counter({label: scores.gold for label, scores in report.by_label.items() if label not in known})
-    if strange.total() > report.tokens / 20:
+    if strange.total() > report.tokens / 20 and not report.of_characters:
         terminal.note(
             f"{corpus.file.name}: {strange.total():,} of {report.tokens:,} gold labels are not among the model's, "
             f"such as {quote(strange.most_common(1)[0][0])}; is the label column right?"
@@ -136,7 +164,7 @@ def _open_scored(
     return read(file, feature_columns=[gold], text_columns=[gold], label_column=predicted, **shared)
 
 
-def _score_columns(corpus: Corpus, scheme: str | None, strict: bool) -> "Report":
+def _score_columns(corpus: Corpus, scheme: str | None, strict: bool, wrong: Wrong | None) -> "Report":
     from torchlinear.text.chunks import Chunk
     from torchlinear.text.metrics import Scorer
 
@@ -146,6 +174,8 @@ def _score_columns(corpus: Corpus, scheme: str | None, strict: bool) -> "Report"
         gold, predicted = (record.input, record.label) if corpus.sequences else ([record.input], [record.label])
         gold_labels.update(gold)
         predicted_labels.update(predicted)
+        if wrong is not None and gold != predicted:
+            wrong.append((record._replace(label=record.input), record.label))
         with Chunk([record], sequences=corpus.sequences, start=number):
             scorer.add(gold, predicted, example=record)
     if len(gold_labels & predicted_labels) < min(len(gold_labels), len(predicted_labels)) / 2 or (
@@ -156,6 +186,19 @@ def _score_columns(corpus: Corpus, scheme: str | None, strict: bool) -> "Report"
             "common, so they cannot be gold and predicted; give --label-column and --predicted-column, or a model"
         )
     return scorer.report()
+
+
+def _with_words(corpus: Corpus, wrong: Wrong, layout: Mapping[str, Any]) -> Wrong:
+    """Only the labels of a scored file were read. Read its words too; a classifier's example is shown as its row."""
+    if not corpus.sequences:
+        return [(example._replace(input=" ".join(example.lines)), answer) for example, answer in wrong]
+    if not corpus.file.repeatable:
+        terminal.note("a pipe can be read only once, so the report shows labels in place of words; name a file")
+        return wrong
+    again = read(corpus.file, format=corpus.schema.format, labelled=False, feature_columns=(), **layout)
+    lines = {example.line for example, _ in wrong}
+    words = {record.line: record.input for record in again.records() if record.line in lines}
+    return [(example._replace(input=words[example.line]), answer) for example, answer in wrong]
 
 
 def _show(report: "Report", unit: str) -> None:
@@ -170,12 +213,14 @@ def _show(report: "Report", unit: str) -> None:
         terminal.show(f"accuracy {percent(report.unknown_accuracy)}% on the {report.unknown_tokens:,} unknown words")
     header = ["precision", "recall", "F1", "predicted", "gold"]
     if (spans := report.spans) is not None:
-        reading = "strictly" if report.strict else "as by conlleval"
+        reading = f"{report.scheme} scheme, read {'strictly' if report.strict else 'as by conlleval'}"
         terminal.show(
             f"precision {percent(spans.precision)}%, recall {percent(spans.recall)}%, F1 {percent(spans.f1)}% "
-            f"on {spans.gold:,} spans ({report.scheme} scheme, read {reading})"
+            f"on {spans.gold:,} spans ({'by character offsets' if report.of_characters else reading})"
         )
-        terminal.show_table("Spans", ["type", *header], rows(report.by_type))
+        terminal.show_table(
+            "Spans", ["type", *header], rows(report.by_type) + (rows(report.totals()) if report.with_gaps else [])
+        )
     terminal.show_table(unit.capitalize(), ["label", *header], rows(report.by_label))
     if report.confusions:
         mistakes = [[*pair, f"{count:,}"] for pair, count in list(report.confusions.items())[:CONFUSIONS_SHOWN]]

@@ -20,7 +20,8 @@ Device = Annotated[str, option("--device", metavar="D", help="cpu (the default),
 Json = Annotated[bool, option("--json", help="Print one JSON object and nothing else.")]
 
 Format = Annotated[
-    str | None, option("--format", panel=READING, metavar="NAME", help=f"{', '.join(FORMATS)}. Default: detected.")
+    str | None,
+    option("--format", panel=READING, metavar="NAME", help=f"{', '.join(FORMATS)}, documents. Default: detected."),
 ]
 Encoding = Annotated[
     str | None, option("--encoding", panel=READING, metavar="NAME", help="Such as utf-8 or cp1251. Default: detected.")

@@ -24,7 +24,6 @@ from torchlinear.pipeline.tagger import Tagger
 from torchlinear.store.opening import is_model
 from torchlinear.text.errors import quote
 from torchlinear.text.examples import Example
-from torchlinear.text.files import check_writable
 from torchlinear.text.readers import Corpus
 from torchlinear.training.distributed import Ranks
 from torchlinear.training.run_folder import CHECKPOINT
@@ -76,7 +75,10 @@ def run(job: Job) -> int:
             held_out = sources.open_corpus(job.dev, "dev", like=corpus.schema, sequences=corpus.sequences, **given)
             dev = list(sources.examples_of(held_out)), None
         if ranks.leader:
-            terminal.say(f"Reading {corpus.file.name} as {sources.describe(corpus.schema)}")
+            layout = (
+                "annotated documents" if isinstance(corpus, sources.DocumentCorpus) else sources.describe(corpus.schema)
+            )
+            terminal.say(f"Reading {corpus.file.name} as {layout}")
         penalty = {name: values[0] for name, values in (("l1", job.l1), ("l2", job.l2)) if values}
         report: dict[str, Any] = {}
         examples: Iterable[Example] = sources.examples_of(corpus)
@@ -131,10 +133,7 @@ def _check(job: Job, processes: int) -> None:
 
 
 def _check_output(job: Job, output: Path) -> None:
-    check_writable(output)
-    for source in (job.source, job.dev, job.model.template, *job.model.gazetteers):
-        if source and output.exists() and os.path.exists(source) and output.samefile(source):
-            raise ValueError(f"{output} is one of the inputs, and the model would replace it; choose another -o")
+    sources.check_new_file(output, "the model", "-o", [job.source, job.dev, job.model.template, *job.model.gazetteers])
     if output.exists() and output.stat().st_size and not is_model(output):
         raise ValueError(f"{output} exists and is not a model, and the model would replace it; choose another -o")
     folders = {"--run-dir": job.run_dir or (Path("runs") if job.logged else None), "--cache-dir": job.cache_dir}

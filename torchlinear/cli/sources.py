@@ -3,14 +3,16 @@
 import difflib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchlinear.text.datasets import loading
 from torchlinear.text.datasets.catalogue import CORPORA
 from torchlinear.text.errors import quote
 from torchlinear.text.examples import Example
+from torchlinear.text.files import check_writable
 from torchlinear.text.readers import Corpus, Schema, read
 from torchlinear.text.readers.corpus import cell_text
 from torchlinear.text.readers.lines import Source, TextFile
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from torchlinear.pipeline.tagger import Tagger
 
 SCHEMA_KEY = "columns"
+_COLUMN_OPTIONS = ("word_column", "label_column", "feature_columns", "text_columns")
 _KIND_NAMES = {"text": "text", "categorical": "categories", "numeric": "numbers"}
 
 
@@ -46,6 +49,50 @@ class _NamedCorpus(Corpus):
         return "".join("\t".join(map(cell_text, row)) + "\n" for row in rows) + "\n" * self.sequences
 
 
+class DocumentCorpus(Corpus):
+    """Annotated documents. A model that learnt from them reads other files as one of words and labels does."""
+
+    sequences = True
+    schema = Schema("conll", 2, (0,), 1)
+
+    def __init__(self, source: Source, encoding: str | None) -> None:
+        self.file = TextFile(source, encoding=encoding)
+
+    def records(self) -> Iterator[Example]:
+        from torchlinear.text.documents.reading import annotated_documents
+
+        return map(Example, annotated_documents(self.file.source, self.file.encoding))
+
+
+def are_documents(source: Source, options: Mapping[str, Any]) -> bool:
+    """Whether these options of `read` name annotated documents, or name no other format or column and the files are."""
+    from torchlinear.text.documents.reading import DOCUMENT_FORMATS, holds_documents
+
+    if options.get("format") in DOCUMENT_FORMATS:
+        return True
+    is_open = options.get("format") in (None, "jsonl") and not any(options.get(name) for name in _COLUMN_OPTIONS)
+    return is_open and holds_documents(source, options.get("encoding"))
+
+
+def _open_file(source: Source, options: Mapping[str, Any]) -> Corpus:
+    if not are_documents(source, options):
+        return read(source, **options)
+    corpus, labelled = DocumentCorpus(source, options.get("encoding")), options.get("labelled", True)
+    if labelled and options.get("sequences") is not False:
+        return corpus
+    is_file = isinstance(source, str) and os.path.isfile(source) and options.get("format") in (None, "jsonl")
+    if is_file and (not labelled or options.get("like") is not None):
+        return read(source, **options)  # `tag` takes the lines of brat's text, and a classifier its own keys.
+    raise corpus.file.error(0, "this holds annotated documents, for a tagger's `train`, `evaluate` and `annotate`")
+
+
+def check_new_file(path: Path, content: str, flag: str, inputs: Iterable[str | Path | None]) -> None:
+    """Refuse now a file that could not be written after the work, or that would replace an input."""
+    check_writable(path)
+    if any(name and path.exists() and os.path.exists(name) and path.samefile(name) for name in inputs):
+        raise ValueError(f"{path} is one of the inputs, and {content} would replace it; choose another {flag}")
+
+
 def source_of(argument: str) -> Source:
     """Standard input for "-", else the path."""
     return sys.stdin.buffer if argument == "-" else argument  # type: ignore[return-value]
@@ -54,10 +101,10 @@ def source_of(argument: str) -> Source:
 def open_corpus(argument: str | Source, split: str, **options: Any) -> Corpus:
     """Open a file, or else the corpus NAME or NAME:SPLIT. `split` is the default one; `options` are those of `read`."""
     if not isinstance(argument, str):
-        return read(argument, **options)
+        return _open_file(argument, options)
     name, _, asked = argument.partition(":")
     if argument == "-" or (os.path.exists(argument) and not (name in CORPORA and os.path.isdir(argument))):
-        return read(source_of(argument), **options)
+        return _open_file(source_of(argument), options)
     if name not in CORPORA:
         close = difflib.get_close_matches(name, CORPORA, 1, 0.7) or [known for known in CORPORA if name in known][:1]
         hint = f" (did you mean {close[0]}?)" if close else ""

@@ -20,7 +20,10 @@ _SOLVERS = "lbfgs, gis, sgd, adam, adagrad, l2sgd, perceptron, pa, arow or count
 
 def train(
     source: Annotated[
-        str, typer.Argument(metavar="TRAIN", help="A file, or a corpus by name such as conll2000.", show_default=False)
+        str,
+        typer.Argument(
+            metavar="TRAIN", help="A file, a brat folder, or a corpus by name such as conll2000.", show_default=False
+        ),
     ],
     output: Annotated[Path | None, option("-o", "--output", metavar="MODEL", help="The model file to write.")] = None,
     dev: Annotated[
@@ -74,6 +77,15 @@ def train(
             panel=FEATURES,
             metavar="FILE",
             help="A list with a name on each line, or first-names, countries or nationalities. May be repeated.",
+        ),
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        option(
+            "--tokenizer",
+            panel=FEATURES,
+            metavar="NAME",
+            help="For raw text: words (the default), whitespace or characters.",
         ),
     ] = None,
     min_count: Annotated[
@@ -145,7 +157,7 @@ def train(
     header: options.Header = None,
     decimal: options.Decimal = None,
 ) -> int:
-    """Train a tagger on sentences, or a classifier on examples."""
+    """Train a tagger on sentences or documents, or a classifier on examples."""
     if output is None and folds is None:
         raise typer.BadParameter("name the model file to write.", param_hint="'-o' / '--output'")
     if no_run_dir and (run_dir is not None or resume):
@@ -183,6 +195,7 @@ def train(
                 "constraints": constraints,
                 "tag_dictionary": tag_dictionary,
                 "beam": beam,
+                "tokenizer": tokenizer,
                 "min_count": min_count,
                 "pairs": pairs,
                 "hash_size": hash_size,

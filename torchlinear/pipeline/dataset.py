@@ -12,6 +12,8 @@ import numpy as np
 from torchlinear.pipeline.blocks import Array, Block, Columns
 from torchlinear.pipeline.spill import Spill
 from torchlinear.text.chunks import Chunk, cut
+from torchlinear.text.documents.alignment import split_documents
+from torchlinear.text.documents.notes import Notes
 from torchlinear.text.errors import InputError, Origin
 from torchlinear.text.features.rows import Rows, rows_from_lengths
 from torchlinear.text.streams import Examples
@@ -22,10 +24,13 @@ Column = TypeVar("Column", Rows, Array)
 class ChunkStream:
     """The chunks of the training data, for one pass. What is looked at before that pass is not lost to it."""
 
-    def __init__(self, examples: Examples) -> None:
-        self._examples = examples
+    def __init__(self, examples: Examples, tokenizer: str | None = None) -> None:
+        self._examples, self._tokenizer, self._notes = examples, tokenizer, Notes()
         self._ahead: deque[Chunk] = deque()
-        self._rest = cut(examples, sequences=examples.sequences)
+        self._rest = self._cut(self._notes)
+
+    def _cut(self, notes: Notes) -> Iterator[Chunk]:
+        return cut(split_documents(self._examples, self._tokenizer, notes), sequences=self._examples.sequences)
 
     def first(self, count: int) -> list[Chunk]:
         """The first `count` chunks, which stay in memory until the pass reaches them."""
@@ -35,7 +40,7 @@ class ChunkStream:
     def preview(self) -> Iterator[Chunk]:
         """All the chunks, in a pass before the real one. Data that can be read only once is held in memory."""
         if self._examples.repeatable:
-            return cut(self._examples, sequences=self._examples.sequences)
+            return self._cut(Notes())
         self._ahead.extend(self._rest)
         return iter(self._ahead)
 
@@ -44,10 +49,15 @@ class ChunkStream:
         sentences = (sentence for chunk in self.first(1) for sentence in chunk.inputs)
         return all(isinstance(sentence[0], str | tuple) for sentence in sentences if len(sentence))
 
+    def has_documents(self) -> bool:
+        """Whether the first chunk was cut from raw text."""
+        return any(example.offsets for chunk in self.first(1) for example in chunk.examples)
+
     def __iter__(self) -> Iterator[Chunk]:
         while self._ahead:
             yield self._ahead.popleft()
         yield from self._rest
+        self._notes.tell()
 
 
 class Dataset:

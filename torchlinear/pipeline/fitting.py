@@ -24,8 +24,10 @@ from torchlinear.store.description import Json
 from torchlinear.store.options import Options
 from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
-from torchlinear.text.errors import naming_data
+from torchlinear.text.documents.tokenizer import DEFAULT_TOKENIZER, tokens_of
+from torchlinear.text.errors import InputError, naming_data
 from torchlinear.text.examples import Example
+from torchlinear.text.features import Gazetteer
 from torchlinear.text.lexicon import Lexicon, words_of
 from torchlinear.text.streams import Examples
 from torchlinear.training.batches import checksum_of
@@ -60,16 +62,19 @@ def set_up(
     start: Options | Parts, examples: Examples, trainer: Trainer, device: torch.device, cache_dir: Folder | None = None
 ) -> Problem:
     """Read the examples once. `start` is a new model's options, or a trained model, which is left as it is."""
-    stream = ChunkStream(examples)
+    stream = ChunkStream(examples, (start.options if isinstance(start, Parts) else start).tokenizer)
     earlier = start if isinstance(start, Parts) else None
     if isinstance(start, Options):
-        encoding = new_encoding(_with_scheme_for(start, stream))
+        encoding = new_encoding(_with_scheme_for(_with_tokenizer_for(start, stream), stream))
     elif kind_of(start.options).grows:
         encoding = copy.deepcopy(start.encoding)
     else:
         raise ValueError(f"a {start.options.kind!r} model cannot be trained further; fit it on all the data at once")
     with closing(Dataset(examples, cache_dir)) as dataset:
+        has_documents = stream.has_documents()
         _read(stream, encoding, dataset)
+        if has_documents and encoding.code.names == ["O"]:
+            raise InputError("there is nothing to train on: the documents have no entity that can be learnt")
         parts = _build(encoding, dataset, earlier).to(device)
     return _share_out(parts, dataset, trainer, in_memory=cache_dir is None)
 
@@ -80,7 +85,8 @@ def train(problem: Problem, trainer: Trainer, dev: list[Example] | Callable[[], 
     if isinstance(dev, list):
         with naming_data(DEV_DATA):
             chunks = list(prepare_all(parts, dev))
-        identity["dev"] = checksum_of(([each.inputs for each in chunks], [example.label for example in dev]), 0)
+        labels = [example.label for each in chunks for example in each.chunk.examples]
+        identity["dev"] = checksum_of(([each.inputs for each in chunks], labels), 0)
         dev = partial(_dev_scores, parts, chunks)
     scorer = None if dev is None else lambda model: dev()
     names = parts.code.state_names
@@ -114,6 +120,22 @@ def _dev_scores(parts: Parts, chunks: list[Prepared]) -> DevScores:
         for example, labels in zip(first.examples, best_labels(parts, prepare(parts, first))):
             shown.append(TaggedExample(list(map(str, words_of([example.input]))), example.label, labels))
     return DevScores({"f1": scores["f1"], **scores} if "f1" in scores else scores, {"": report}, {"": shown})
+
+
+def _with_tokenizer_for(options: Options, stream: ChunkStream) -> Options:
+    """A model of raw text names its tokenizer, and its gazetteers match the tokens that this gives."""
+    if options.tokenizer is None and not stream.has_documents():
+        return options
+    tokenizer = options.tokenizer or DEFAULT_TOKENIZER
+
+    def fitted(source: object) -> object:
+        if isinstance(source, list | tuple):
+            return list(map(fitted, source))
+        return source.also_split(partial(tokens_of, tokenizer=tokenizer)) if isinstance(source, Gazetteer) else source
+
+    return options.replace(
+        tokenizer=tokenizer, features=fitted(options.features), gazetteers=fitted(options.gazetteers)
+    )
 
 
 def _with_scheme_for(options: Options, stream: ChunkStream) -> Options:

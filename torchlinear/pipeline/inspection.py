@@ -17,6 +17,8 @@ from torchlinear.pipeline.dataset import Dataset
 from torchlinear.pipeline.growth import weight_pairs
 from torchlinear.pipeline.parts import Parts
 from torchlinear.text.chunks import Chunk, cut
+from torchlinear.text.documents.alignment import split_documents
+from torchlinear.text.documents.notes import Notes
 from torchlinear.text.examples import Example
 from torchlinear.text.features import Featurizer
 from torchlinear.text.streams import Examples
@@ -176,7 +178,7 @@ def _named_features(parts: Parts) -> tuple[Featurizer, list[SparseLinear]]:
 def _encode_labelled(parts: Parts, examples: Examples) -> Batches:
     """Labelled data as batches, without changing the model's vocabulary or labels."""
     dataset, code = Dataset(examples), copy.deepcopy(parts.code)
-    for chunk in cut(examples, sequences=examples.sequences):
+    for chunk in cut(split_documents(examples, parts.options.tokenizer, Notes()), sequences=examples.sequences):
         states, allowed = code.learn(chunk)
         open_ended = allowed is not None and all(example.allowed for example in chunk.examples)
         if (new := code.names[len(parts.code.names) :]) and not (open_ended and parts.options.joint_features):

@@ -59,7 +59,7 @@ def _decay(optimizer: torch.optim.Optimizer, steps: int) -> LinearLR:
 
 _Defaults = dict[str, object]
 _VOCABULARY: _Defaults = {"min_count": 1, "hash_size": None}
-_SPANS: _Defaults = {"scheme": None, "constraints": None}
+_SPANS: _Defaults = {"scheme": None, "constraints": None, "tokenizer": None}
 _LINEAR = _VOCABULARY | {"features": "auto", "pairs": "seen", "min_pair_count": None}
 _TAGGER = _LINEAR | _SPANS | {"gazetteers": None, "tag_dictionary": 0}
 _CRF = _TAGGER | {"order": 1, "boundaries": True, "transition_pairs": None, "paired": False}

@@ -16,6 +16,7 @@ from torchlinear.pipeline.kinds import kind_of, resolve
 from torchlinear.pipeline.parts import Parts
 from torchlinear.store import model_file
 from torchlinear.store.options import Options, Task
+from torchlinear.text.documents.document import Document
 from torchlinear.text.errors import naming_data
 from torchlinear.text.examples import Example
 from torchlinear.text.streams import Examples
@@ -23,7 +24,7 @@ from torchlinear.training.result import Result
 from torchlinear.training.solvers.base import Solver
 from torchlinear.training.trainer import Trainer
 
-Dev = tuple[Any, ...] | Callable[[Any], dict[str, float]]
+Dev = tuple[Any, ...] | Iterable[Document] | Callable[[Any], dict[str, float]]
 
 
 class Predictor:
@@ -184,13 +185,17 @@ class Predictor:
         self._parts, self.result = problem.parts, result
         return self
 
-    def _read_dev(self, dev: tuple[Any, ...]) -> list[Example]:
+    def _read_dev(self, dev: Iterable[Any]) -> list[Example]:
         sequences = self.options.sequences
+        if isinstance(dev, Iterable) and (items := list(dev)) and all(isinstance(item, Document) for item in items):
+            dev = items, None
         if not isinstance(dev, tuple) or not 2 <= len(dev) <= (2 if sequences else 3):
-            raise TypeError(f"dev must be a tuple (inputs, labels) or a function, got a {type(dev).__name__}")
+            raise TypeError(
+                f"dev must be a tuple (inputs, labels), documents or a function, got a {type(dev).__name__}"
+            )
         with naming_data(fitting.DEV_DATA):
             examples = list(Examples(dev[0], dev[1], sequences=sequences, allowed=dev[2] if dev[2:] else None))
-        if not any(not sequences or len(example.input) for example in examples):
+        if not any(not sequences or isinstance(example.input, Document) or len(example.input) for example in examples):
             raise ValueError("the dev data is empty; pass dev=None to train without")
         return examples
 

@@ -41,6 +41,7 @@ class Tagger(Predictor, Tagging):
         hash_size: keep no vocabulary, and hash attributes to this many numbers.
         tag_dictionary: a word that came at least this many times takes only the labels it had in training; 0 is off.
         beam: decode with a beam of this width, not exactly.
+        tokenizer: how raw text is cut: "words" (the default), "whitespace" or "characters".
         device: where the model trains and predicts.
         metadata: a JSON object to save with the model.
         **settings: options that only some kinds have; docs/tagger.md lists them.
@@ -64,13 +65,14 @@ class Tagger(Predictor, Tagging):
         hash_size: int | None = None,
         tag_dictionary: int | None = None,
         beam: int | None = None,
+        tokenizer: str | None = None,
         device: torch.device | str = "cpu",
         metadata: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
         given = {"features": features, "order": order, "pairs": pairs, "min_count": min_count, "boundaries": boundaries}
         given |= {"scheme": scheme, "constraints": constraints, "gazetteers": gazetteers, "hash_size": hash_size}
-        given |= {"tag_dictionary": tag_dictionary, "beam": beam, **settings}
+        given |= {"tag_dictionary": tag_dictionary, "beam": beam, "tokenizer": tokenizer, **settings}
         super().__init__(kind, given, device, metadata)
 
     def fit(
@@ -84,17 +86,18 @@ class Tagger(Predictor, Tagging):
         warm_start: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Train on labelled sentences. If that fails, the tagger stays as it was.
+        """Train on labelled sentences, or on documents. If that fails, the tagger stays as it was.
 
         Under `torch.distributed` every rank passes the same data, and trains on its share of the tokens.
 
         Args:
-            sentences: a list or a stream; without `labels`, of `(sentence, labels)` tuples.
+            sentences: a list or a stream; without `labels`, of `(sentence, labels)` tuples or of `Document`s.
             labels: for each sentence, a string for each token.
             trainer: how to train. What it leaves open takes the default of the kind.
             dev: `(sentences, labels)` to score during training; the weights with the best F1, or accuracy, are kept.
-                Or a function from the tagger in training to a dict of scores, whose first is to be raised.
-            weights: a number for each sentence; 2 counts it twice.
+                Or a list of documents. Or a function from the tagger in training to a dict of scores, whose first is
+                to be raised.
+            weights: a number for each sentence or document; 2 counts it twice.
             warm_start: go on from the trained weights. The data may bring new features and labels.
             cache_dir: a folder in which to keep the encoded corpus, memory-mapped, while training lasts.
         """

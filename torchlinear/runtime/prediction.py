@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk, cut
+from torchlinear.text.documents.alignment import split_documents
+from torchlinear.text.documents.scores import DocumentScorer
+from torchlinear.text.errors import InputError
 from torchlinear.text.examples import Example
 from torchlinear.text.labels.classes import Candidates, Classes
 from torchlinear.text.labels.code import LabelCode
@@ -65,8 +68,13 @@ def label_code(options: Options, names: Sequence[str] = (), data_scheme: str | N
 
 def prepare(model: Trained, chunk: Chunk) -> Prepared:
     """Encode a chunk. A pin overrules the tag dictionary."""
-    with chunk:
-        inputs = model.encode(chunk)
+    try:
+        with chunk:
+            inputs = model.encode(chunk)
+    except InputError as error:
+        if any(example.offsets for example in chunk.examples):
+            raise ValueError(f"raw text gives only words, and this model reads more: {error.cause}") from error
+        raise
     allowed, code = None, model.code
     if least := model.options.tag_dictionary:
         allowed = model.lexicon.allowed(chunk.inputs, least, len(code.names))
@@ -82,6 +90,7 @@ def prepare_all(model: Trained, examples: Iterable[Example], numbers_per_state: 
     width = max(model.scores_per_token, numbers_per_state * states)
     # Probabilities come with a table of expected transitions for each sentence.
     table = states ** (options.order + 1) // 4 if numbers_per_state and options.sequences else 0
+    examples = split_documents(examples, options.tokenizer)
     for chunk in cut(examples, sequences=options.sequences, size=_CHUNK_SCORES // width, extra=table // width):
         yield prepare(model, chunk)
 
@@ -91,21 +100,44 @@ def best_labels(model: Trained, prepared: Prepared) -> list[Any]:
     return model.code.decode(model.posterior(prepared).best(), prepared.chunk)
 
 
-def score(model: Trained, chunks: Iterable[Prepared], *, scheme: str | None, strict: bool = False) -> Report:
-    """Compare the model's answers with the examples' labels. `scheme` and `strict` are those of `Scorer`."""
-    scorer = Scorer(scheme=scheme, strict=strict)
+def score(
+    model: Trained,
+    chunks: Iterable[Prepared],
+    *,
+    scheme: str | None,
+    strict: bool = False,
+    wrong: list[tuple[Example, Any]] | None = None,
+) -> Report:
+    """Compare the model's answers with the examples' labels, or with the entities of the documents that they are from.
+
+    `scheme` and `strict` are those of `Scorer`. Each example with a wrong answer is added to `wrong`, with that answer.
+    """
+    labels, entities = Scorer(scheme=scheme, strict=strict), DocumentScorer()
+    kinds: set[bool] = set()
     for prepared in chunks:
-        chunk = prepared.chunk
-        gold = [example.label for example in chunk.examples]
-        answers = best_labels(model, prepared)
+        chunk, answers = prepared.chunk, list[Any]()
+        kinds.update(example.document is not None for example in chunk.examples)
+        if len(kinds) > 1:
+            raise ValueError("documents and lists of tokens cannot be scored together; score each by itself")
         if not chunk.sequences:
-            scorer.add(gold, answers)
-            continue
-        unknown = chunk.split(model.lexicon.unknown(chunk.inputs).tolist())
-        with chunk:
-            for example, answer, flags in zip(chunk.examples, answers, unknown):
-                scorer.add(example.label, answer, flags, example=example)
-    return scorer.report()
+            answers = best_labels(model, prepared)
+            labels.add([example.label for example in chunk.examples], answers)
+        elif True in kinds:
+            spans = cast(Tags, model.code).spans(model.posterior(prepared).best(), chunk)
+            answers = list(map(entities.add, chunk.examples, spans, _unknown(model, chunk)))
+        else:
+            answers = best_labels(model, prepared)
+            with chunk:
+                for example, answer, unknown in zip(chunk.examples, answers, _unknown(model, chunk)):
+                    labels.add(example.label, answer, unknown, example=example)
+        if wrong is not None:
+            pairs = zip(chunk.examples, answers)
+            wrong += [(example, answer) for example, answer in pairs if answer != (example.document or example.label)]
+    return entities.report() if True in kinds else labels.report()
+
+
+def _unknown(model: Trained, chunk: Chunk) -> list[list[bool]]:
+    return chunk.split(model.lexicon.unknown(chunk.inputs).tolist())
 
 
 def evaluate(model: Trained, chunks: Iterable[Prepared], *, strict: bool = False) -> dict[str, Any]:

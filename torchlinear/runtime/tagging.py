@@ -10,10 +10,13 @@ import numpy as np
 
 from torchlinear.runtime.prediction import Prepared, Trained, best_labels, check_nbest, evaluate, prepare, prepare_all
 from torchlinear.text.chunks import Chunk
-from torchlinear.text.examples import Example
+from torchlinear.text.documents.alignment import annotated
+from torchlinear.text.documents.document import Document
+from torchlinear.text.documents.tokenizer import DEFAULT_TOKENIZER
+from torchlinear.text.examples import Example, TokenSpan
 from torchlinear.text.labels.posterior import Entity, PathPosterior
 from torchlinear.text.labels.tags import Tags
-from torchlinear.text.streams import Examples, as_sentence
+from torchlinear.text.streams import Examples, as_sentence, check_list
 
 Sentence = Sequence[Any]
 Sentences = Iterable[Sentence]
@@ -96,6 +99,29 @@ class Tagging(ABC):
             raise ValueError(f"entities need span labels such as B-PER, and this model has {self.labels[:5]}")
         return [row for _, posterior in self._posteriors(sentences, pinned, 4) for row in code.entities(posterior)]
 
+    @property
+    def tokenizer(self) -> str:
+        """The name of the rules that cut raw text into sentences and tokens."""
+        return self.parts.options.tokenizer or DEFAULT_TOKENIZER
+
+    def annotate(self, texts: Iterable[str | Document]) -> list[Document]:
+        """Each raw text as a `Document`, whose entities have character offsets and probabilities.
+
+        A document that is given keeps its own tokens and other keys, and its entities play no part.
+        """
+        return list(self.annotate_stream(texts))
+
+    def annotate_stream(self, texts: Iterable[str | Document]) -> Iterator[Document]:
+        """Like `annotate`, but reading and answering a few texts at a time, in constant memory."""
+        check_list("texts", texts, "a list of strings or documents")
+        parts, code = self.parts, self._code
+
+        def find(examples: Iterable[Example]) -> Iterator[list[tuple[TokenSpan, float]]]:
+            for prepared in prepare_all(parts, examples, 4):
+                yield from code.spans_with_probabilities(self._posterior(prepared), prepared.chunk)
+
+        return annotated(texts, self.tokenizer, find)
+
     def log_probability(self, sentences: Iterable[Any], labels: Iterable[Sequence[str]] | None = None) -> list[float]:
         """log p(labels | sentence) for each sentence; -inf for labels that the model cannot give."""
         found: list[float] = []
@@ -115,6 +141,7 @@ class Tagging(ABC):
         """`accuracy`, `unknown_accuracy` and, for span labels, `precision`, `recall` and `f1`, from 0 to 1.
 
         Spans are read as conlleval reads them; with `strict`, those that break the scheme are not spans.
+        Given `Document`s, it compares character spans, and counts every gold entity, also one that it cannot give.
         """
         chunks = prepare_all(self.parts, Examples(sentences, labels, sequences=True))
         return evaluate(self.parts, chunks, strict=strict)

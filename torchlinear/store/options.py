@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from torchlinear.text.documents.tokenizer import Tokenizer
 from torchlinear.text.errors import InputTypeError, quote
 from torchlinear.text.features import Gazetteer
 from torchlinear.text.schemes import scheme_name
@@ -63,6 +64,7 @@ class Options(msgspec.Struct, frozen=True):
     scheme: Name | None = None
     scheme_for_words: Name | None = None
     constraints: Flag = False
+    tokenizer: Tokenizer | None = None
     tag_dictionary: Count = 0
     beam: Width | None = None
     early_update: Flag | None = None

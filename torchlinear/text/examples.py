@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torchlinear.text.errors import Origin
 
+UNTYPED = "span"  # The type of an entity whose labels have none.
+
 Parts = tuple[tuple[int, int], ...]  # The (start, end) of each part of an entity, in order and not touching.
 
 
@@ -30,7 +32,7 @@ class Example(NamedTuple):
 
     Attributes:
         input: a sentence's tokens; or a text, a tuple of columns or a feature dict. A reader gives None for lines
-            that hold no data, only comments or a header.
+            that hold no data, only comments or a header. A whole `Document` stands here until it is cut into sentences.
         label: a label for each token, or the one label; None if it is not known.
         line: the number of the first of `lines`, from 1; 0 if it is not from a file.
         lines: the text as it was read.
@@ -41,6 +43,8 @@ class Example(NamedTuple):
         spans: all the entities of a sentence that came from a document. They may nest, cross and have gaps, while
             `label` spells only the outermost that have no gaps.
         offsets: the (start, end) of each token in the text of that document.
+        document: for scoring, that `Document` with the entities that start in this sentence, also those that do not
+            fit its tokens.
     """
 
     input: Any
@@ -53,6 +57,7 @@ class Example(NamedTuple):
     allowed: Collection[Any] | None = None
     spans: Sequence[TokenSpan] | None = None
     offsets: Sequence[tuple[int, int]] = ()
+    document: Any = None
 
     def origin(self, token: int | None = None) -> Origin | None:
         """The file and line of this example, or of one of its tokens; None if it is not from a file."""

@@ -68,6 +68,7 @@ class Report:
         span_tokens: token scores for the tokens in spans, by type and whatever the prefix.
         with_gaps: scores of only those entities that have gaps, each taken whole.
         parts: where some entities have gaps, scores of all entities taken apart, so that each part counts by itself.
+        of_characters: whether spans were compared by their offsets in documents, and not by their tokens' labels.
     """
 
     tokens: int
@@ -83,6 +84,7 @@ class Report:
     span_tokens: Scores | None
     with_gaps: Scores | None = None
     parts: Scores | None = None
+    of_characters: bool = False
 
     @property
     def precision(self) -> float | None:

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from numbers import Real
 from typing import Any
 
+from torchlinear.text.documents.document import Document
 from torchlinear.text.errors import InputError, InputTypeError, quote
 from torchlinear.text.examples import Example
 
@@ -69,6 +70,9 @@ class Examples:
     def _example(self, item: Any, label: Any = None, weight: Any = None, allowed: Any = None) -> Example:
         if isinstance(item, Example):
             return item
+        if isinstance(item, Document):
+            self._check_document(label)
+            return Example(item, weight=_weight(weight) if self.weighted else 1.0)
         if self._labelled and "labels" not in self._given:
             if not isinstance(item, tuple) or len(item) != 2:
                 raise InputTypeError("no labels were given, and this is not an (input, label) tuple; pass labels")
@@ -82,6 +86,14 @@ class Examples:
                 raise InputTypeError(f"the label must be a string, got {quote(label)}; convert it with str()")
             allowed = None if allowed is None else _candidates(allowed)
         return Example(item, label, weight=_weight(weight) if self.weighted else 1.0, allowed=allowed)
+
+    def _check_document(self, label: object) -> None:
+        if not self.sequences:
+            raise InputTypeError("a Document is for a Tagger; give a Classifier its text")
+        if not self._labelled:
+            raise InputTypeError("this takes lists of tokens; for a Document or raw text, call annotate")
+        if label is not None:
+            raise InputTypeError("a Document holds its own entities; leave out the labels")
 
 
 def side_by_side(lists: Mapping[str, Iterable[Any]]) -> Iterator[tuple[Any, ...]]:
@@ -112,7 +124,7 @@ def as_sentence(sentence: object) -> Sequence[Any]:
     if isinstance(sentence, _NOT_LISTS) or not isinstance(sentence, Iterable):
         raise InputTypeError(
             f"a sentence must be a list of tokens, got the {type(sentence).__name__} {quote(sentence)}; "
-            "split text into tokens, and put a single sentence in a list"
+            "split text into tokens, and put a single sentence in a list; for raw text, see Document and annotate"
         )
     return list(sentence)
 

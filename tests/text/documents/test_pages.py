@@ -51,7 +51,7 @@ def test_a_users_text_stays_text(tmp_path):
     write_documents([gold], tmp_path / "page.html", "html")
     mistakes = Mistakes()
     mistakes.add(gold, Document(ATTACK, [(0, 8, "<img>")]), ATTACK)
-    report = report_page(ATTACK, evaluate([[f"B-{ATTACK}"]], [["B-<img>"]]), mistakes, offsets=True)
+    report = report_page(ATTACK, evaluate([[f"B-{ATTACK}"]], [["B-<img>"]]), mistakes)
     for html in (gold._repr_html_(), (tmp_path / "page.html").read_text("utf-8"), report):
         page = Page(html)
         assert not page.tags & {"script", "img", "link"}

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchlinear.text.documents import Document
-from torchlinear.text.documents.tokenizer import MAX_SENTENCE_TOKENS, TOKENIZERS, is_blank, split, words_of
+from torchlinear.text.documents.tokenizer import MAX_SENTENCE_TOKENS, TOKENIZERS, is_blank, split, tokens_of
 from torchlinear.text.errors import InputError
 
 FAMILY = "👨\u200d👩\u200d👧"
@@ -37,7 +37,7 @@ def sentences(text, tokenizer="words"):
     ],
 )
 def test_tokens(text, tokens):
-    assert words_of(text) == tokens.split(" ")
+    assert tokens_of(text) == tokens.split(" ")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
-"""Raw text with entities at character offsets: its tokens, its scores, its pages, and annotation tools' files."""
+"""Raw text with entities at character offsets: its tokens, its scores, its pages, and annotation tools' files.
 
-from torchlinear.text.documents.document import Document
-from torchlinear.text.documents.reading import read_documents
-from torchlinear.text.documents.writing import write_documents
+The names in __init__.pyi load on first use, so that a tagger does not wait for readers and writers that it never calls.
+"""
 
-__all__ = ["Document", "read_documents", "write_documents"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,14 +1,15 @@
 """From a document to examples, one a sentence, and from the spans found in those back to character offsets."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
 
 from torchlinear.text import schemes
 from torchlinear.text.documents.document import Document, Mention
 from torchlinear.text.documents.notes import Notes
-from torchlinear.text.documents.tokenizer import Sentence, split, word_at
-from torchlinear.text.errors import quote
+from torchlinear.text.documents.tokenizer import DEFAULT_TOKENIZER, Sentence, split, word_at
+from torchlinear.text.errors import InputError, quote
 from torchlinear.text.examples import Example, Parts, TokenSpan
 
 CUTS_TOKEN = (
@@ -20,15 +21,31 @@ HAS_NO_TOKEN = "entities that cover no token, and cannot be learnt"
 NOT_FLAT = "entities that have gaps, or lie in or across a longer one, and are not learnt"
 
 
+def split_documents(
+    examples: Iterable[Example], tokenizer: str | None, notes: Notes | None = None
+) -> Iterator[Example]:
+    """The examples, with each that is a whole document cut into sentences: for training if there are `notes`."""
+    tokenizer = tokenizer or DEFAULT_TOKENIZER
+    for number, example in enumerate(examples):
+        document = example.input
+        if not isinstance(document, Document):
+            yield example
+        elif notes is None:
+            yield from scoring_examples(document, tokenizer)
+        else:
+            for sentence in labelled_examples(document, tokenizer, notes, number):
+                yield sentence._replace(weight=example.weight)
+
+
 def sentences_of(document: Document, tokenizer: str) -> list[Sentence]:
     """The document's own sentences, or else those of the tokenizer."""
     return list(split(document.text, tokenizer)) if document.sentences is None else document.sentences
 
 
 def unlabelled_examples(document: Document, tokenizer: str) -> list[Example]:
-    """The sentences to tag. The document's entities play no part."""
+    """The sentences to tag; one with no tokens if there are none. The document's entities play no part."""
     file, line = document.origin or ("", 0)
-    sentences = sentences_of(document, tokenizer)
+    sentences = sentences_of(document, tokenizer) or [Sentence([], [])]
     return [Example(words, line=line, file=file, offsets=offsets) for words, offsets in sentences]
 
 
@@ -88,11 +105,26 @@ def labelled_examples(document: Document, tokenizer: str, notes: Notes | None = 
         for span in own:
             if span not in flat:
                 note(NOT_FLAT, own[span])
-        labels = schemes.encode([(span.start, span.end, span.type) for span in flat], last - first, "bio")
+        labels = flat_labels(flat, last - first)
         examples.append(
             Example(words[first:last], labels, line, file=file, spans=list(own), offsets=offsets[first:last])
         )
     return examples
+
+
+def scoring_examples(document: Document, tokenizer: str) -> list[Example]:
+    """The labelled sentences, among which every entity of the document is shared out, so that each counts."""
+    examples = labelled_examples(document, tokenizer) or [Example([], [], spans=[])]
+    ends = [example.offsets[-1][1] for example in examples[:-1]]
+    shares: list[list[Mention]] = [[] for _ in examples]
+    for entity in document.entities:
+        shares[bisect_right(ends, entity.start)].append(entity)
+    return [example._replace(document=document.with_entities(own)) for example, own in zip(examples, shares)]
+
+
+def flat_labels(spans: Iterable[TokenSpan], length: int) -> list[str]:
+    """The BIO labels of the outermost spans."""
+    return schemes.encode([(span.start, span.end, span.type) for span in outermost(spans)], length, "bio")
 
 
 def outermost(spans: Iterable[TokenSpan]) -> set[TokenSpan]:
@@ -112,6 +144,32 @@ def mentions(text: str, example: Example, found: Iterable[tuple[TokenSpan, float
         parts = tuple((example.offsets[first][0], example.offsets[last - 1][1]) for first, last in span.parts)
         start, end = parts[0][0], parts[-1][1]
         yield Mention(start, end, span.type, text[start:end], probability, parts if len(parts) > 1 else ())
+
+
+def annotated(
+    texts: Iterable[str | Document],
+    tokenizer: str,
+    find: Callable[[Iterable[Example]], Iterator[Iterable[tuple[TokenSpan, float]]]],
+) -> Iterator[Document]:
+    """Each text with the entities that `find` gives its sentences. `find` may read ahead, to work in batches."""
+    waiting: deque[tuple[Document, list[Example]]] = deque()
+
+    def sentences() -> Iterator[Example]:
+        for number, text in enumerate(texts):
+            try:
+                document = text if isinstance(text, Document) else Document(text)
+            except InputError as error:
+                error.example, error.noun = number, "document"
+                raise
+            examples = unlabelled_examples(document, tokenizer)
+            waiting.append((document, examples))
+            yield from examples
+
+    answers = find(sentences())
+    for first in answers:
+        document, examples = waiting.popleft()
+        own = zip(examples, chain([first], answers))
+        yield document.with_entities(found for pair in own for found in mentions(document.text, *pair))
 
 
 def document_of(words: Sequence[str], spans: Iterable[TokenSpan]) -> Document:

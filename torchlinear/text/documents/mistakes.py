@@ -1,15 +1,20 @@
 """Sorting a model's wrong entities into four kinds, each kept with its context."""
 
+import os
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from torchlinear.text import schemes
+from torchlinear.text.documents.alignment import document_of
 from torchlinear.text.documents.document import Document, Mention
 from torchlinear.text.documents.highlighting import highlight
 from torchlinear.text.documents.scores import Key, keyed
 from torchlinear.text.documents.tokenizer import is_blank
+from torchlinear.text.examples import UNTYPED, Example, TokenSpan
+from torchlinear.text.metrics import Report
 
 KINDS = {
     "Missed": "A gold entity that no wrong prediction touches.",
@@ -73,6 +78,31 @@ class Mistakes:
                 unexplained.pop(other, None)
         for key in unexplained:
             keep("Spurious", [], [key])
+
+
+def mistakes_of(wrong: Iterable[tuple[Example, Any]], report: Report) -> Mistakes:
+    """Sort examples with the wrong answers that they got: a `Document`, a sentence's labels, or a class."""
+    mistakes = Mistakes()
+
+    def spans(labels: Sequence[str]) -> list[TokenSpan]:
+        if report.scheme is None:
+            return [TokenSpan(((token, token + 1),), label) for token, label in enumerate(labels)]
+        found = schemes.spans(labels, report.scheme, strict=report.strict, ignore_plain=True)
+        return [TokenSpan(((start, end),), kind or UNTYPED) for start, end, kind in found]
+
+    for example, answer in wrong:
+        origin = example.origin()
+        place = "" if origin is None else str(origin._replace(file=os.path.basename(origin.file)))
+        if isinstance(answer, Document):
+            mistakes.add(example.document, answer, place)
+        elif isinstance(answer, str):
+            text = example.input if isinstance(example.input, str) else " ".join(example.lines) or str(example.input)
+            shown = [text if len(text) < _LONGEST_EXCERPT else f"{text[: _LONGEST_EXCERPT - 2]} …"]
+            mistakes.add(document_of(shown, spans([example.label])), document_of(shown, spans([answer])), place)
+        else:
+            words = [str(token[0] if isinstance(token, tuple | list) and token else token) for token in example.input]
+            mistakes.add(document_of(words, spans(example.label)), document_of(words, spans(answer)), place)
+    return mistakes
 
 
 def _overlap(one: Key, other: Key) -> bool:

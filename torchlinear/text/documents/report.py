@@ -9,9 +9,9 @@ from torchlinear.text.metrics import Report, Scores
 CONFUSIONS_SHOWN = 30
 
 
-def report_page(title: str, report: Report, mistakes: Mistakes, *, offsets: bool) -> str:
-    """The whole page. `offsets` says whether the texts are the user's own, so that an offset in one means something."""
-    return "".join([page_start(title), *_scores(report, mistakes), *_mistakes(report, mistakes, offsets), PAGE_END])
+def report_page(title: str, report: Report, mistakes: Mistakes) -> str:
+    """The whole page."""
+    return "".join([page_start(title), *_scores(report, mistakes), *_mistakes(report, mistakes), PAGE_END])
 
 
 def _scores(report: Report, mistakes: Mistakes) -> Iterator[str]:
@@ -61,7 +61,7 @@ def _anchor(kind: str) -> str:
     return kind.lower().replace(" ", "-")
 
 
-def _mistakes(report: Report, mistakes: Mistakes, offsets: bool) -> Iterator[str]:
+def _mistakes(report: Report, mistakes: Mistakes) -> Iterator[str]:
     for kind in _kinds(report):
         kept, count = mistakes.kept[kind], mistakes.counts[kind]
         shown = f" The first {len(kept):,} are shown." if len(kept) < count else ""
@@ -72,6 +72,6 @@ def _mistakes(report: Report, mistakes: Mistakes, offsets: bool) -> Iterator[str
             yield f'<table class="mistakes"><thead><tr>{head}</tr></thead><tbody>\n'
             for mistake in kept:
                 cells = "".join(f'<td class="tl-text">{getattr(mistake, side)}</td>' for side in sides)
-                place = f"{mistake.place}, offset {mistake.offset}" if offsets else mistake.place
+                place = f"{mistake.place}, offset {mistake.offset}" if report.of_characters else mistake.place
                 yield f'<tr>{cells}<td class="quiet">{escape(place)}</td></tr>\n'
             yield "</tbody></table>\n"

@@ -1,12 +1,14 @@
 """Scores of entities that may nest and have gaps. An entity is correct if its type and every one of its parts are."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from torchlinear.text.documents.alignment import flat_labels, mentions
 from torchlinear.text.documents.document import Document, Mention
 from torchlinear.text.documents.tokenizer import is_blank
-from torchlinear.text.examples import Parts
-from torchlinear.text.metrics import Scores
+from torchlinear.text.examples import Example, Parts, TokenSpan
+from torchlinear.text.metrics import Report, Scorer, Scores
 
 Key = tuple[Parts, str]  # An entity's parts, over characters or over tokens, and its type.
 
@@ -71,3 +73,30 @@ class EntityScorer:
     def parts(self) -> Scores | None:
         """All entities taken apart, so that each part counts by itself; None if none has gaps."""
         return Scores(*self._parts) if any(self._with_gaps) else None
+
+
+class DocumentScorer:
+    """Scores the sentences of documents: entities by their characters, and tokens by their BIO labels."""
+
+    def __init__(self) -> None:
+        self._entities, self._labels = EntityScorer(), Scorer(scheme="bio")
+
+    def add(self, example: Example, spans: Sequence[TokenSpan], unknown: Sequence[bool]) -> Document:
+        """Count the spans found in one of `scoring_examples`, and return them as entities of its document."""
+        gold: Document = example.document
+        found = gold.with_entities(mentions(gold.text, example, ((span, None) for span in spans)))
+        self._entities.add(keyed(gold), keyed(found))
+        self._labels.add(example.label, flat_labels(spans, len(example.input)), unknown)
+        return found
+
+    def report(self) -> Report:
+        """The scores of all that has been added."""
+        entities = self._entities
+        return replace(
+            self._labels.report(),
+            spans=entities.total,
+            by_type=entities.by_type,
+            with_gaps=entities.with_gaps,
+            parts=entities.parts,
+            of_characters=True,
+        )

@@ -10,13 +10,15 @@ import operator
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import regex
 
 from torchlinear.text.errors import InputError, InputTypeError, quote
 
-TOKENIZERS = ("words", "whitespace", "characters")
+Tokenizer = Literal["words", "whitespace", "characters"]
+TOKENIZERS = get_args(Tokenizer)
+DEFAULT_TOKENIZER = "words"
 MAX_SENTENCE_TOKENS = 2000  # A longer one is cut, so that memory has a bound whatever the text.
 
 # No pattern below reads further than this from the start of its token.
@@ -92,7 +94,7 @@ def split(text: str | Iterable[str], tokenizer: str = "words") -> Iterator[Sente
     return _sentences(tokens, by_line=tokenizer == "whitespace")
 
 
-def words_of(text: str, tokenizer: str = "words") -> list[str]:
+def tokens_of(text: str, tokenizer: str = "words") -> list[str]:
     """The tokens of a phrase."""
     return [word for sentence in split(text, tokenizer) for word in sentence.words]
 

@@ -30,14 +30,19 @@ def write_documents(documents: Iterable[Document], path: str | os.PathLike[str],
     write(((document, True) for document in documents), path, to)
 
 
-def write(passages: Passages, target: str | os.PathLike[str] | IO[str], to: str, tokenizer: str = "words") -> None:
-    """Write to a path, whole or not at all, or to an open file. Prodigy is given the tokens of this tokenizer."""
+def check_output(to: str, target: object) -> None:
+    """Refuse a format that does not exist, or cannot be written to this target."""
     if to not in OUTPUT_FORMATS:
         raise ValueError(f"unknown format {quote(to)}; choose from {', '.join(OUTPUT_FORMATS)}")
+    if to == "brat" and not isinstance(target, str | os.PathLike):
+        raise ValueError("brat has two files for each document; name a folder for them with -o")
+
+
+def write(passages: Passages, target: str | os.PathLike[str] | IO[str], to: str, tokenizer: str = "words") -> None:
+    """Write to a path, whole or not at all, or to an open file. Prodigy is given the tokens of this tokenizer."""
+    check_output(to, target)
     notes = Notes()
-    if to == "brat":
-        if not isinstance(target, str | os.PathLike):
-            raise ValueError("brat has two files for each document; name a folder for them with -o")
+    if to == "brat" and isinstance(target, str | os.PathLike):
         _write_brat(_documents(passages), Path(target), notes)
     else:
         with ExitStack() as stack:

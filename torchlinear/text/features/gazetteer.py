@@ -1,6 +1,6 @@
 """Lists of names, of one word or several, as features."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,12 @@ class Gazetteer(Source):
                 self._beginnings[" ".join(words)] = True
         if not self._beginnings:
             raise ValueError(f"gazetteer {name!r} has no entries")
+
+    def also_split(self, split: Callable[[str], list[str]]) -> "Gazetteer":
+        """A gazetteer that also matches each entry as this function cuts it into words."""
+        entries = [phrase for phrase, whole in self._beginnings.items() if whole]
+        finer = [words for words in map(split, entries) if len(words) <= MAX_WORDS_PER_ENTRY]
+        return Gazetteer(self.name, [*entries, *finer], ignore_case=self.ignore_case, column=self.column)
 
     def _key(self, text: str) -> str:
         text = compose(text)

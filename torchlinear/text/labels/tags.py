@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.errors import InputError, quote
+from torchlinear.text.examples import UNTYPED, TokenSpan
 from torchlinear.text.labels.code import LabelCode
 from torchlinear.text.labels.posterior import Entity, Floats, PathPosterior
 
@@ -93,6 +94,27 @@ class Tags(LabelCode):
         """The entities of each sentence's best path, with their probabilities."""
         return posterior.entities(self.state_names)
 
+    def spans(self, states: list[int], chunk: Chunk) -> list[list[TokenSpan]]:
+        """The entities that each sentence's states spell. Where labels are not spans, each token but O is one."""
+        sentences = self.decode(states, chunk)
+        if self.data_scheme is None:
+            return [
+                [TokenSpan(((at, at + 1),), label) for at, label in enumerate(row) if label != "O"] for row in sentences
+            ]
+        return [[_token_span(*span) for span in schemes.spans(row, ignore_plain=True)] for row in sentences]
+
+    def spans_with_probabilities(self, posterior: PathPosterior, chunk: Chunk) -> list[list[tuple[TokenSpan, float]]]:
+        """The `spans` of each sentence's best path, each with its probability."""
+        if self.data_scheme is not None:
+            return [
+                [(_token_span(*entity[:3]), entity.probability) for entity in row] for row in self.entities(posterior)
+            ]
+        marginals, columns = self.marginals(posterior).clip(max=1), {label: at for at, label in enumerate(self.labels)}
+        return [
+            [(span, float(marginals[first + span.start, columns[span.type]])) for span in row]
+            for first, row in zip(chunk.offsets, self.spans(posterior.best(), chunk))
+        ]
+
     def _gold_names(self, labels: Sequence[str], spelled: dict[schemes.Span, schemes.Spelling]) -> Sequence[str]:
         return labels
 
@@ -115,6 +137,11 @@ class Tags(LabelCode):
 
     def _states_written_as(self, labels: set[str]) -> NDArray[np.bool_]:
         return np.array([name in labels for name in self.state_names])
+
+
+def _token_span(start: int, end: int, kind: str) -> TokenSpan:
+    """Labels that are only a prefix, as in word segmentation, have no type, and a document's entities need one."""
+    return TokenSpan(((start, end),), kind or UNTYPED)
 
 
 def in_scheme(labels: Iterable[str], scheme: str) -> bool:
