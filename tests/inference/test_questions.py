@@ -188,6 +188,7 @@ def test_softmax_answers_with_no_table_of_label_pairs():
     torch.manual_seed(0)
     scores, model = torch.randn(1, 2, 1_000_000), tl.Softmax(1_000_000)  # such a table would take 4 TB
     assert model.decode(scores).equal(scores.argmax(-1))
+    assert model.loss(scores, scores.argmax(-1), max_margin=True) < 2
     assert_close(model(scores).marginals(), scores.softmax(-1))
     assert_close(model(scores).log_marginals(), scores.log_softmax(-1))
     assert_close(model(scores).log_partition(), scores.logsumexp(-1).sum(1))

@@ -100,10 +100,32 @@ def label_rows(labels: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return labels.flatten()
 
 
-def path_rows(paths: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """Return S paths for each sequence, [B,S,T] or packed [S,N], as int64 [N,S]."""
-    expected = (*shape[:-1], paths.shape[-2], shape[-1])
-    return label_rows(paths, expected, like).view(expected).transpose(-2, -1).flatten(0, -2)
+def complete_rows(labels: Tensor, shape: tuple[int, ...], scores: Tensor, layout: Layout) -> Tensor:
+    """Return labels [N] that must name a label at every token."""
+    labels = label_rows(labels, shape, scores)
+    if ops.readable(labels):
+        diagnosis.check_labels(labels, rows.live_rows(labels, layout.mask), layout, scores.shape[-1])
+        return labels
+    return torch.where(labels == rows.IGNORE, -1, labels)  # out of range, so the kernel refuses it if it is live
+
+
+def has_many_paths(labels: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether `labels` hold S paths for each sequence: [B,S,T], or packed [S,N]."""
+    return isinstance(labels, Tensor) and labels.dim() == len(shape) + 1
+
+
+def path_rows(labels: Tensor, shape: tuple[int, ...], scores: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Return S paths for each sequence as int64 [N,S], and which [B,S] stand in for a path that was all -100."""
+    expected = (*shape[:-1], labels.shape[-2], shape[-1])
+    live, offsets = rows.live_rows(scores, layout.mask), layout.offsets
+    paths = label_rows(labels, expected, scores).view(expected).transpose(-2, -1).flatten(0, -2)
+    named = rows.sum_by_sequence(((paths != rows.IGNORE) & live[:, None]).float(), offsets)
+    missing = (named == 0) & (rows.live_counts(offsets, live)[:, None] > 0)
+    paths = torch.where(missing[rows.owners(offsets, paths.shape[0])], 0, paths)
+    if ops.readable(paths) and paths.numel():
+        for extreme in paths.aminmax(dim=1):
+            diagnosis.check_labels(extreme, live, layout, scores.shape[-1])
+    return paths, missing
 
 
 def allowed_rows(labels: Tensor, shape: tuple[int, ...], scores: Tensor, layout: Layout) -> Tensor:
@@ -160,6 +182,6 @@ def cost_rows(costs: Tensor, labels: Tensor, num_labels: int, like: Tensor) -> T
     """Return [N,K]: the cost of each label in place of the gold one, from `costs` [K] or [K,K] (gold first)."""
     shape = (num_labels,) if isinstance(costs, Tensor) and costs.dim() == 1 else (num_labels, num_labels)
     expect("costs", costs, shape, like)
-    wrong = ~torch.eye(num_labels, dtype=torch.bool, device=like.device)
-    table = torch.where(wrong, costs.to(like.dtype).reshape(num_labels, -1), 0)
-    return table[labels.clamp(0, num_labels - 1)]
+    gold = labels.clamp(0, num_labels - 1)
+    wrong = gold[:, None] != torch.arange(num_labels, device=like.device)
+    return torch.where(wrong, costs.to(like.dtype).reshape(num_labels, -1)[gold], 0)

@@ -86,12 +86,12 @@ class Beam:
     ) -> None:
         if isinstance(width, bool) or not isinstance(width, int) or width < 1:
             raise ValueError(f"width must be a whole number, at least 1, got {width!r}")
-        self._chain = chain = Chain(scores, transitions, mask)
+        chain = Chain(scores, transitions, mask)
         self.layout, self.shape, self.num_labels = chain.layout, chain.shape, chain.num_labels
         self.scores, self.transitions = chain.scores.to(chain.transitions.dtype), chain.transitions
         self.live = rows.live_rows(self.scores, self.layout.mask)
         # The search runs on centred scores, so that a large constant on a token cannot drown the transitions.
-        self._centred, self._constants = chain._split_scores()
+        self._centred, self._constants = chain.split_scores()
         self._width, self._local, self._history = width, local, history
         self._allowed: Tensor | None = None
         self._found: tuple[Tensor, Tensor] | None = None
@@ -129,7 +129,7 @@ class Beam:
 
     def log_prob(self, labels: Tensor) -> Tensor:
         """The log-probability [B] of `labels` [B,T] among the paths found and itself."""
-        return -self.nll(self._chain._complete(labels).view(self.shape))
+        return -self.nll(arguments.complete_rows(labels, self.shape, self.scores, self.layout).view(self.shape))
 
     def span_log_prob(self, queries: Sequence[spans.Span]) -> Tensor:
         """The log of the share [S] of the beam's weight that agrees with each `Span`."""

@@ -56,7 +56,7 @@ class Chain:
         chain = Chain(scores, transitions.new_zeros(transitions.shape[1:]), mask)
         offsets = chain.layout.offsets
         arguments.expect("transitions", transitions, (offsets.shape[0] - 1, *chain.transitions.shape), scores)
-        centred, constants = chain._split_scores()
+        centred, constants = chain.split_scores()
         tables = transitions.to(centred.dtype)[rows.owners(offsets, centred.shape[0])]
         stops = lattice.where_live(~rows.neighbours(offsets, chain.live, 1)[1], tables[:, :-1, -1], 0)
         return chain.with_scores(stepwise.add_scores(centred, tables[..., :-1] + stops[:, None]), constants=constants)
@@ -83,17 +83,17 @@ class Chain:
 
     def log_partition(self) -> Tensor:
         """Return log Z [B]: 0 for an empty sequence, and -inf for one with no legal path."""
-        log_z = ops.forward_backward(*self._inputs())[0]
+        log_z = ops.forward_backward(*self.kernel_inputs())[0]
         self._refuse_nan(log_z)
         return log_z if self._constants is None else log_z + self._constant()
 
     def score(self, labels: Tensor) -> Tensor:
         """Return the unnormalised log-probability [B] of `labels` [B,T], or [B,S] of paths [B,S,T] (packed: [S,N])."""
-        if self._has_many(labels):
-            paths, missing = self._many(labels)
+        if arguments.has_many_paths(labels, self.shape):
+            paths, missing = arguments.path_rows(labels, self.shape, self.scores, self.layout)
             scores = torch.where(missing, -math.inf, self._score(paths))
         else:
-            scores = self._score(self._complete(labels))
+            scores = self._score(arguments.complete_rows(labels, self.shape, self.scores, self.layout))
         return scores if self._constants is None else scores + rows.column(self._constant(), scores.dim())
 
     def log_prob(self, labels: Tensor) -> Tensor:
@@ -101,11 +101,12 @@ class Chain:
 
         It is -inf for an illegal path, and for one of S paths that is all -100. Else -100 is refused at a token.
         """
-        if self._has_many(labels):
+        if arguments.has_many_paths(labels, self.shape):
             chain = self.centred()
             scores = chain.score(labels)
             return torch.where(scores == -math.inf, -math.inf, scores - chain.log_partition()[:, None])
-        nll = ops.forward_backward(*self._inputs(), self._complete(labels))[0]
+        path = arguments.complete_rows(labels, self.shape, self.scores, self.layout)
+        nll = ops.forward_backward(*self.kernel_inputs(), path)[0]
         self._refuse_nan(nll)
         return -nll
 
@@ -126,7 +127,7 @@ class Chain:
 
     def viterbi(self) -> Tensor:
         """Return the most probable labels [B,T], -100 where masked."""
-        labels, best = ops.viterbi(*self._inputs())
+        labels, best = ops.viterbi(*self.kernel_inputs())
         self._refuse_infinite(best)
         return labels.view(*self.shape)
 
@@ -145,7 +146,7 @@ class Chain:
         if k < 1:
             raise ValueError(f"k must be at least 1, not {k}")
         chain = self.centred()
-        paths, scores = ops.topk(*chain._inputs(), k)
+        paths, scores = ops.topk(*chain.kernel_inputs(), k)
         self._refuse_infinite(scores[:, 0])
         found = scores.isfinite()
         if torch.is_grad_enabled() and (chain.scores.requires_grad or chain.transitions.requires_grad):
@@ -164,7 +165,7 @@ class Chain:
             uniforms = torch.rand(size, dtype=dtype, device=device)
         else:
             uniforms = torch.rand(size, dtype=dtype, device=device, generator=generator)
-        paths = ops.sample(*self._inputs(), uniforms)
+        paths = ops.sample(*self.kernel_inputs(), uniforms)
         if ops.readable(paths) and ((paths[0] == IGNORE) & self.live).any():
             self.check()
         return paths.view(self.shape) if count is None else self._unpack_paths(paths)
@@ -216,7 +217,7 @@ class Chain:
         if (not isinstance(temperature, Tensor) or ops.readable(temperature)) and not 0 < temperature < math.inf:
             raise ValueError(f"the temperature must be above 0 and finite, not {temperature}")
         divisor = temperature.reshape(()) if isinstance(temperature, Tensor) else temperature
-        scores, constants = self._split_scores()
+        scores, constants = self.split_scores()
         # Dividing -inf would give the temperature a gradient of NaN.
         scores, table = (
             torch.where(part == -math.inf, -math.inf, torch.where(part == -math.inf, 0, part) / divisor)
@@ -304,18 +305,19 @@ class Chain:
         scores = self._clean_scores()
         return self.with_scores(scores - _peaks(scores))
 
-    def _split_scores(self) -> tuple[Tensor, Tensor]:
+    def split_scores(self) -> tuple[Tensor, Tensor]:
         """Return the centred scores, and the constants [N] that they lack."""
         scores = self._clean_scores()
         peaks = _peaks(scores)
         return scores - peaks, peaks.flatten() if self._constants is None else peaks.flatten() + self._constants
 
+    def kernel_inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, int]:
+        """Return the arguments that every chain kernel starts with."""
+        return self.scores, self.transitions, self.layout.offsets, self.layout.mask, self.layout.length
+
     def _constant(self) -> Tensor:
         assert self._constants is not None
         return rows.sum_by_sequence(torch.where(self.live, self._constants, 0), self.layout.offsets)
-
-    def _inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None, int]:
-        return self.scores, self.transitions, self.layout.offsets, self.layout.mask, self.layout.length
 
     def _clean_scores(self) -> Tensor:
         scores = self.scores.to(self.transitions.dtype)
@@ -345,11 +347,11 @@ class Chain:
             torch.where(own == -math.inf, -math.inf, (theirs == -math.inf).to(own.dtype))
             for own, theirs in ((self.scores, other.scores), (self.transitions, other.transitions))
         ]
-        return ops.viterbi(*self.with_scores(marks[0], marks[1])._inputs())[1]
+        return ops.viterbi(*self.with_scores(marks[0], marks[1]).kernel_inputs())[1]
 
     def _expectations(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return log Z [B], marginals shaped like the scores, and each sequence's expected transition counts."""
-        results = ops.forward_backward(*self._inputs(), marginals=True)
+        results = ops.forward_backward(*self.kernel_inputs(), marginals=True)
         self._refuse_infinite(results[0])
         return results
 
@@ -362,28 +364,6 @@ class Chain:
     def _score(self, labels: Tensor) -> Tensor:
         terms = rows.path_terms(self.scores, self.transitions, self.layout.offsets, self.live, labels)
         return rows.sum_by_sequence(terms, self.layout.offsets)
-
-    def _complete(self, labels: Tensor) -> Tensor:
-        """Return labels [N] that must name a label at every live position."""
-        labels = arguments.label_rows(labels, self.shape, self.scores)
-        if ops.readable(labels):
-            diagnosis.check_labels(labels, self.live, self.layout, self.num_labels)
-            return labels
-        return torch.where(labels == IGNORE, -1, labels)  # out of range, so the kernel refuses it if it is live
-
-    def _has_many(self, labels: Tensor) -> bool:
-        return isinstance(labels, Tensor) and labels.dim() == len(self.shape) + 1
-
-    def _many(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return complete paths [N,S], and which [B,S] stand in for a path that was all -100."""
-        paths, live, offsets = arguments.path_rows(labels, self.shape, self.scores), self.live, self.layout.offsets
-        named = rows.sum_by_sequence(((paths != IGNORE) & live[:, None]).float(), offsets)
-        missing = (named == 0) & (rows.live_counts(offsets, live)[:, None] > 0)
-        paths = torch.where(missing[rows.owners(offsets, paths.shape[0])], 0, paths)
-        if ops.readable(paths) and paths.numel():
-            for extreme in paths.aminmax(dim=1):
-                diagnosis.check_labels(extreme, live, self.layout, self.num_labels)
-        return paths, missing
 
     def _unpack(self, values: Tensor) -> Tensor:
         return values.reshape(*self.shape, *values.shape[1:])

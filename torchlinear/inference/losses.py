@@ -24,15 +24,15 @@ from torchlinear.kernels import fused, lattice, ops, partial, rows
 def nll(chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
     """Return the reduced negative log-likelihood of `labels` [N], where -100 is no token."""
     if weights is None or not (weights.requires_grad or ops.transformed()):
-        return ops.forward_backward(*chain._inputs(), labels, weights, reduction)[0]
+        return ops.forward_backward(*chain.kernel_inputs(), labels, weights, reduction)[0]
     live = rows.live_rows(labels, chain.layout.mask, labels)
-    return reduced(ops.forward_backward(*chain._inputs(), labels)[0], chain.layout, live, reduction, weights)
+    return reduced(ops.forward_backward(*chain.kernel_inputs(), labels)[0], chain.layout, live, reduction, weights)
 
 
 def partial_nll(chain: Chain, allowed: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
     """Return the reduced negative log-likelihood of all the paths that bool `allowed` [B,T,K] allows."""
     by_row = arguments.allowed_rows(allowed, chain.shape, chain.scores, chain.layout)
-    loss = fused.loss(partial.partial_loss, *chain._inputs(), by_row, weights, reduction)
+    loss = fused.loss(partial.partial_loss, *chain.kernel_inputs(), by_row, weights, reduction)
     if ops.readable(loss) and not math.isfinite(sum(loss.reshape(-1).tolist())):
         checked(loss, chain.restrict(allowed), None, weights)
         checked(loss, chain, None, weights)  # a bad score may belong to a label that is not allowed
@@ -44,7 +44,7 @@ def soft_nll(chain: Chain, probabilities: Tensor, targets: Targets) -> Tensor:
     chain = chain.centred()
     possible = probabilities > 0
     target = chain._legal_paths(torch.where(possible, torch.where(possible, probabilities, 1).log(), -math.inf))
-    log_sum, marginals, counts = ops.forward_backward(*target._inputs(), marginals=True)
+    log_sum, marginals, counts = ops.forward_backward(*target.kernel_inputs(), marginals=True)
     if targets.weighted:
         steps = stepwise.step_log_probs(chain.scores, chain.transitions, chain.layout)
         terms = stepwise.step_marginals(target.scores, target.transitions, chain.layout) * _finite(steps)
@@ -60,7 +60,7 @@ def soft_nll(chain: Chain, probabilities: Tensor, targets: Targets) -> Tensor:
 
 def hinge(chain: Chain, gold: Tensor) -> Tensor:
     """Return [B]: how far the best path scores above the path `gold` [N]. The costs are in the chain's scores."""
-    best, total = ops.viterbi(*chain._inputs())
+    best, total = ops.viterbi(*chain.kernel_inputs())
     terms = rows.path_terms(
         chain.scores, chain.transitions, chain.layout.offsets, chain.live, torch.stack([best.clamp(min=0), gold], 1)
     )

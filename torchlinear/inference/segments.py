@@ -113,7 +113,7 @@ class Segmentations:
     def _states(self, labels: Tensor) -> Tensor:
         """Return the states of `labels`, in their shape. Bad labels give an illegal path, or a state out of range."""
         chain, size = self.chain, self.num_labels
-        if isinstance(labels, Tensor) and labels.dim() == len(chain.shape) + 1:
+        if arguments.has_many_paths(labels, chain.shape):
             return torch.stack([self._states(path) for path in labels.unbind(-2)], -2)
         gold = arguments.label_rows(labels, chain.shape, chain.scores)
         live = rows.live_rows(gold, chain.layout.mask, gold)

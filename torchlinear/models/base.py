@@ -55,7 +55,7 @@ class ChainModel(Model):
         reduction: str = "mean",
         weights: Tensor | None = None,
         costs: Tensor | None = None,
-        label_smoothing: float = 0.0,
+        label_smoothing: float = 0,  # a float here would make torch.compile(dynamic=True) trace twice
         token_weights: Tensor | None = None,
         class_weights: Tensor | None = None,
         max_margin: bool = False,

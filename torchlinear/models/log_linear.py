@@ -72,7 +72,7 @@ class LogLinear(Model):
         reduction: str = "mean",
         weights: Tensor | None = None,
         costs: Tensor | None = None,
-        label_smoothing: float = 0.0,
+        label_smoothing: float = 0,  # a float here would make torch.compile(dynamic=True) trace twice
         class_weights: Tensor | None = None,
         max_margin: bool = False,
     ) -> Tensor:

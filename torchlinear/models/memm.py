@@ -52,7 +52,7 @@ class MEMM(ChainModel):
             return super().decode(inputs, mask)
 
     def _normalised(self, chain: Chain) -> Chain:
-        scores = fused.local_scores(*chain._inputs())
+        scores = fused.local_scores(*chain.kernel_inputs())
         if ops.readable(scores) and scores.numel() and not scores.detach().max().item() < math.inf:
             chain.check()
         return chain.with_scores(scores)
@@ -66,11 +66,11 @@ class MEMM(ChainModel):
 
     def _log_norm(self, chain: Chain, labels: Tensor) -> Tensor:
         live = chain.live
-        normalisers = lattice.normalise(self._logits(chain, labels, live), 1)[0] + chain._split_scores()[1]
+        normalisers = lattice.normalise(self._logits(chain, labels, live), 1)[0] + chain.split_scores()[1]
         return rows.sum_by_sequence(torch.where(live, normalisers, 0), chain.layout.offsets)
 
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
-        return fused.loss(local.local_loss, *chain._inputs(), labels, weights, reduction)
+        return fused.loss(local.local_loss, *chain.kernel_inputs(), labels, weights, reduction)
 
     def _losses(self, chain: Chain, targets: Targets) -> Tensor:
         if targets.probabilities is None:
