@@ -32,7 +32,7 @@ def _bar(title: str, out_of: str, total: int | None) -> Iterator[Report]:
 
         def write_line(done: float, row: Mapping[str, float] | None) -> None:
             if row:
-                console.out(f"{title} {int(done)}{out_of}  {figures.update(row)}", highlight=False)
+                console.out(f"{title} {int(done)}{out_of}  {_Figures().update(row)}", highlight=False)
 
         yield write_line
         return
