@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import torchlinear as tl
 from tests.training.problems import classification, flat, quiet, tagging
 from torchlinear.text import metrics
+from torchlinear.training.scoring import score_batches
 
 SGD = tl.MiniBatch(partial(torch.optim.SGD, lr=0.3), shuffle=False)
 NAMES = ["O", "B-X", "I-X"]
@@ -214,6 +215,16 @@ def test_a_transformers_model_is_fine_tuned_from_dicts_with_f1_by_step():
     assert [row["step"] for row in result.history if "dev_f1" in row] == [15, 30] and result.dev_scores["f1"] == 1
 
 
+def test_examples_show_whole_words_and_not_a_tokenizers_pieces():
+    from tests.encoders import tiny_tokenizer
+    from torchlinear.huggingface import encode_words
+
+    batch = encode_words(tiny_tokenizer(), [["ada", "lovelace", "wrote"]], [[1, 2, 0]])
+    model = tl.CRF(3, encoder=nn.Embedding(12, 3))
+    batch.pop("token_type_ids", None)
+    assert score_batches(model, [batch], NAMES).examples[""][0][:2] == (["ada", "lovelace", "wrote"], [*NAMES[1:], "O"])
+
+
 def test_loss_options_reach_the_loss_in_training_only():
     model, batches = tagging()
     by_hand, costs = copy.deepcopy(model), torch.tensor([0.0, 1.0, 3.0])
@@ -237,15 +248,15 @@ def test_tensorboard_gets_each_types_score_the_confusions_and_examples_as_plain_
     batch = {"inputs": 9.0 * functional.one_hot(torch.tensor([predicted])), "labels": torch.tensor([gold])}
     tl.Trainer(SGD, max_iter=1, run_dir="run").fit(tl.CRF(3), [batch], [batch | {"words": [words]}], label_names=names)
     events = EventAccumulator(str(Path("run"))).Reload()
-    assert [events.Scalars(f"dev f1 by type/{name}")[0].value for name in ("<i>", "Y")] == pytest.approx([1, 2 / 3])
+    assert [events.Scalars(f"per-type f1, dev/{name}")[0].value for name in ("<i>", "Y")] == pytest.approx([1, 2 / 3])
     texts = {
         name: events.Tensors(f"dev/{name}")[0].tensor_proto.string_val[0].decode()
         for name in ("scores", "confusions", "examples")
     }
     assert [line.split() for line in texts["confusions"].splitlines()[1:]] == [
-        ["B-<i>", "1", ".", "."],
-        ["O", ".", "1", "."],
-        ["B-Y", ".", "1", "1"],
+        ["B-<i>", "(1)", "1", ".", "."],
+        ["O", "(2)", ".", "1", "."],
+        ["B-Y", "(3)", ".", "1", "1"],
     ]
     assert texts["examples"].splitlines()[-1].split() == ["|`", "B-Y", "O", "wrong"]
     page = markdown_to_safe_html("\n\n".join(texts.values()))

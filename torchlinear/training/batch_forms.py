@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -153,7 +155,7 @@ def _is_strings(sentence: object) -> bool:
 
 
 class _Pieces:
-    """A tokenizer's pieces for each sequence, made only when they are asked for."""
+    """For each piece of a tokenizer's output, the word that it is in. They are put together only when asked for."""
 
     def __init__(self, encodings: Sequence[Any]) -> None:
         self.encodings = encodings
@@ -162,7 +164,11 @@ class _Pieces:
         return len(self.encodings)
 
     def __getitem__(self, row: int) -> list[str]:
-        return list(self.encodings[row].tokens)
+        pieces, words = self.encodings[row], []
+        for _, group in groupby(zip(pieces.word_ids, pieces.tokens), key=itemgetter(0)):
+            parts = [piece.removeprefix("##").lstrip("Ġ▁") for _, piece in group]
+            words += ["".join(parts)] * len(parts)
+        return words
 
 
 def _mask_of(lengths: Tensor, count: int, width: int) -> Tensor:

@@ -69,7 +69,7 @@ class Board:
             group = f"dev {label_set}".strip()
             by_type = report.by_type if report.scheme else report.by_label
             commonest = sorted(by_type, key=lambda name: -by_type[name].gold)[:_MOST_TYPE_CURVES]
-            self.log_steps(step, {f"{group} f1 by type/{name}": by_type[name].f1 for name in commonest})
+            self.log_steps(step, {f"per-type f1, {group}/{name}": by_type[name].f1 for name in commonest})
             tables = {"scores": type_table(report), "confusions": confusion_table(report)}
             if examples := scores.examples.get(label_set):
                 tables["examples"] = example_tables(examples)

@@ -32,9 +32,14 @@ def confusion_table(report: Report) -> str:
     shown = sorted(scores, key=lambda label: -mistakes[label])[:_MOST_CONFUSED]
     shown.sort(key=lambda label: label.split("-", 1)[::-1])
     counts = report.confusions | {(label, label): scores[label].correct for label in shown}
-    rows = [[gold, *(str(counts.get((gold, predicted)) or ".") for predicted in shown)] for gold in shown]
+    # Columns go by the rows' numbers, since names would make the table wider than the page.
+    numbers = [f"({number})" for number in range(1, len(shown) + 1)]
+    rows = [
+        [gold, number, *(str(counts.get((gold, predicted)) or ".") for predicted in shown)]
+        for number, gold in zip(numbers, shown)
+    ]
     note = f"\n\nThe {len(shown)} most confused of {len(scores)} labels." if len(shown) < len(scores) else ""
-    return _table([["gold \\ predicted", *shown], *rows]) + note
+    return _table([["gold \\ predicted", "", *numbers], *rows]) + note
 
 
 def example_tables(examples: Iterable[TaggedExample]) -> str:
