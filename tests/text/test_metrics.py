@@ -105,7 +105,7 @@ def test_segments_need_both_ends_and_the_label():
 @pytest.mark.parametrize(
     ("gold", "predicted", "options", "message"),
     [
-        ([["O"], ["O"]], [["O"]], {}, "predicted ends after 1 sequences"),
+        ([["O"], ["O"]], [["O"]], {}, "predicted has only 1 entries"),
         ([["O"], ["O"]], [["O"], []], {}, "sequence 1 has 1 gold labels but 0 predicted"),
         (["NN"], ["NN"], {}, "list of labels"),
         ([[]], [[]], {}, "no labels"),

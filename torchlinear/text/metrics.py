@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, groupby, zip_longest
+from itertools import compress, groupby
 from operator import eq
 from typing import Any, NamedTuple
 
 from torchlinear.text.errors import InputError
 from torchlinear.text.examples import Example
 from torchlinear.text.schemes import NOT_A_SPAN_LABEL, Span, SpanCounts, Spelling, scheme_name, split_label
+from torchlinear.text.streams import side_by_side
 
 __all__ = ["Report", "Scorer", "Scores", "evaluate", "segmentation_scores"]
 
@@ -276,7 +277,7 @@ def evaluate(
     """Score predicted labels against gold ones, each a list of sentences or a tensor of ids. Options: `Scorer`."""
     scorer = Scorer(scheme=scheme, strict=strict)
     streams: dict[str, Iterable[Any]] = {"gold": gold, "predicted": predicted}
-    for sentence in _aligned(streams if unknown is None else {**streams, "unknown": unknown}):
+    for sentence in side_by_side(streams if unknown is None else {**streams, "unknown": unknown}):
         scorer.add(*sentence)
     return scorer.report()
 
@@ -287,7 +288,7 @@ def segmentation_scores(gold: Iterable[Sequence[str]], predicted: Iterable[Seque
     A segment is a longest run of one label. It is correct if the gold has it, with the same label and both ends.
     """
     scores = []
-    for number, (gold_labels, predicted_labels) in enumerate(_aligned({"gold": gold, "predicted": predicted})):
+    for number, (gold_labels, predicted_labels) in enumerate(side_by_side({"gold": gold, "predicted": predicted})):
         sides = _listed(number, gold_labels, predicted_labels)
         kept = [label != _PADDING for label in sides[0]]
         wanted, given = (set(_segments(compress(labels, kept))) for labels in sides)
@@ -300,15 +301,6 @@ def _segments(labels: Iterable[str]) -> Iterator[Span]:
     for label, run in groupby(labels):
         start, end = end, end + len(list(run))
         yield Span(start, end, label)
-
-
-def _aligned(streams: Mapping[str, Iterable[Any]]) -> Iterator[tuple[Any, ...]]:
-    ended = object()
-    for number, items in enumerate(zip_longest(*streams.values(), fillvalue=ended)):
-        for name, item in zip(streams, items):
-            if item is ended:
-                raise ValueError(f"{name} ends after {number} sequences, but {' and '.join(streams)} must match")
-        yield items
 
 
 def _listed(number: int, *sides: Any) -> tuple[Sequence[Any], Sequence[Any]]:

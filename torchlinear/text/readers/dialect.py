@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchlinear.text.readers.corpus import guard_formula
 from torchlinear.text.readers.grid import split_blanks
@@ -17,7 +18,23 @@ TITLE_ROWS = 20
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _SINGLE_QUOTED = re.compile(r"'[^']*'[,;\t]")
 
-Row = tuple[int, list[str], list[str]]  # The number of its first line, its lines, its cells.
+
+class Row(NamedTuple):
+    """A row of a table: the number of its first line, its lines, and its cells."""
+
+    line: int
+    lines: list[str]
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        """How many cells are not empty."""
+        return sum(map(bool, self.cells))
+
+    @property
+    def names_separator(self) -> bool:
+        """Whether it is Excel's line `sep=;`."""
+        return self.lines[0].lstrip('"').startswith("sep=")
 
 
 @dataclass(frozen=True)
@@ -33,7 +50,7 @@ class Dialect:
         if self.literal:
             for number, line in enumerate(lines, 1):
                 cells = split_blanks(line) if self.delimiter == " " else line.split(self.delimiter)
-                yield number, [line], [_unquote(cell.strip()) for cell in cells]
+                yield Row(number, [line], [_unquote(cell.strip()) for cell in cells])
             return
         number, taken = 1, list[str]()
 
@@ -47,7 +64,7 @@ class Dialect:
         reader = csv.reader(feed(), delimiter=self.delimiter, quotechar=self.quote, skipinitialspace=True, strict=True)
         try:
             for cells in reader:
-                yield number, taken, [cell.strip() for cell in cells]
+                yield Row(number, taken, [cell.strip() for cell in cells])
                 number, taken = number + len(taken), []
         except csv.Error as error:
             raise file.error(
@@ -65,7 +82,7 @@ class Dialect:
         rows: list[Row] = []
         # The sample may end inside a quoted cell; a real fault is reported when the row is read.
         with suppress(ValueError):
-            rows.extend(row for row in self.rows(file, file.head()[:_SAMPLE_LINES]) if any(row[2]))
+            rows.extend(row for row in self.rows(file, file.head()[:_SAMPLE_LINES]) if any(row.cells))
         return rows
 
 
@@ -87,10 +104,10 @@ def guess_dialect(file: TextFile) -> tuple[Dialect, float]:
         if widths:
             width = widths.most_common(1)[0][0]
             # Rows above the first of that width are a title, and count for little.
-            first = next(index for index, row in enumerate(rows) if len(row[2]) == width)
+            first = next(index for index, row in enumerate(rows) if len(row.cells) == width)
             body = rows[first:] if first <= min(TITLE_ROWS, widths[width]) else rows
             share = widths[width] / len(body) - 0.001 * first - 0.5 * (len(rows) < filled / 20)
-            if dialect.delimiter == "\t" and all(row[2][0].endswith((",", ";")) for row in rows):
+            if dialect.delimiter == "\t" and all(row.cells[0].endswith((",", ";")) for row in rows):
                 share -= 0.5  # The tabs only align the cells.
             if share > best_share:
                 best, best_share = dialect, share

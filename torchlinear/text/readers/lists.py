@@ -30,11 +30,11 @@ class ListsCorpus(JsonCorpus):
         self._dialect = guess_dialect(file)[0]
         rows = self._dialect.sample(file)
         self._start, self._header, body = _split_header(rows, request)
-        if any(not lines[0].startswith("sep=") for number, lines, _ in rows if number < self._start):
+        if any(row.line < self._start and not row.names_separator for row in rows):
             notify(f"{file.name}: the table starts on line {self._start}; what is above is taken as a title")
         self._names = self._header or [str(column) for column in range(len(body[0]) if body else 0)]
         if len(self._names) > MAX_COLUMNS:
-            raise file.error(rows[0][0], f"{len(self._names):,} columns are beyond the limit of {MAX_COLUMNS:,}")
+            raise file.error(rows[0].line, f"{len(self._names):,} columns are beyond the limit of {MAX_COLUMNS:,}")
         columns = list(zip(*body))
         self._bracketed = {index for index, cells in enumerate(columns) if _are_bracketed(cells)}
         spaced = {index for index, cells in enumerate(columns) if any(" " in cell for cell in cells)}
@@ -90,7 +90,7 @@ def has_lists(file: TextFile, request: Request) -> bool:
             return True
         if any(name in TOKEN_KEYS and _are_bracketed(cells) for name, cells in zip(names, columns)):
             return True
-    if share < 0.8 or len(columns) < 2:
+    if share < 0.8 or len(columns) < 2 or not (header or request.labelled):  # Text to be tagged has commas too.
         return False
     asked = TAG_KEYS if request.label_column is None else [fold_name(str(request.label_column))]
     label = next((index for index, name in enumerate(names) if name in asked), len(columns) - 1)
@@ -109,7 +109,7 @@ def has_lists(file: TextFile, request: Request) -> bool:
 
 def _split_header(rows: Sequence[Row], request: Request) -> tuple[int, list[str], list[list[str]]]:
     """The line on which the table starts; its header, if it has one; and the rows below that are as wide."""
-    rows = [row for row in rows if not row[1][0].startswith("sep=")]
+    rows = [row for row in rows if not row.names_separator]
     if not rows:
         return 1, [], []
     known = {*TOKEN_KEYS, *TAG_KEYS, *map(fold_name, request.like.names if request.like else ())}
@@ -117,10 +117,10 @@ def _split_header(rows: Sequence[Row], request: Request) -> tuple[int, list[str]
     first = max(0, bracketed.index(True) - 1) if any(bracketed) and request.header is not False else 0
     has_header = request.header
     if has_header is None:
-        named = any(fold_name(cell) in known and not cell.isdigit() for cell in rows[first][2])
+        named = any(fold_name(cell) in known and not cell.isdigit() for cell in rows[first].cells)
         has_header = not bracketed[first] and (named or any(bracketed))
-    table = [cells for _, _, cells in rows[first:] if len(cells) == len(rows[first][2])]
-    return (rows[first][0], table[0], table[1:]) if has_header else (rows[first][0], [], table)
+    table = [cells for _, _, cells in rows[first:] if len(cells) == len(rows[first].cells)]
+    return (rows[first].line, table[0], table[1:]) if has_header else (rows[first].line, [], table)
 
 
 def _are_bracketed(cells: Sequence[str]) -> bool:
