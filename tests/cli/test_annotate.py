@@ -78,6 +78,13 @@ def test_a_model_of_documents_and_one_of_columns_each_take_the_others_files(mode
     Path("columns.txt").write_text("Ada B-PER\nflew O\nto O\nRome B-LOC\n. O\n")
     assert run(f"evaluate {model} columns.txt --json").json()["f1"] == 1
     assert run(f"tag {model}", "Ada flew to Rome .\n").rows()[3] == ["Rome", "B-LOC"]
+    assert [row[0] for row in run(f"tag {model} --tokenize", "Köln/Rome 北京").rows()] == [
+        "Köln",
+        "/",
+        "Rome",
+        "北",
+        "京",
+    ]
     write_documents(DOCUMENTS, "test.jsonl")
     assert run(f"evaluate {names} test.jsonl --json").json()["by_type"]["LOC"]["gold"] == 18
 

@@ -66,7 +66,7 @@ def tag(
         feature_columns=options.split_columns(feature_columns),
         header=header,
         decimal=decimal,
-        tokenize=tokenize,
+        tokenize=tokenize and (model.options.tokenizer or True),
         labelled=False,
         **sources.reading_options(model),
     )

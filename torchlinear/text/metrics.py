@@ -109,7 +109,7 @@ class Report:
 
     def totals(self) -> dict[str, Scores]:
         """The scores over all types that apply, each under the name that a table gives it."""
-        rows = {"all spans": self.spans, "with gaps": self.with_gaps, "their parts": self.parts}
+        rows = {"all spans": self.spans, "with gaps": self.with_gaps, "all parts": self.parts}
         return {name: row for name, row in (rows | {"their tokens": self.span_tokens}).items() if row is not None}
 
     def as_dict(self, *, details: bool = False) -> dict[str, Any]:

@@ -214,6 +214,7 @@ def test_nested_and_crossing_entities_make_the_round_trip(tmp_path, to):
     write_documents(documents, tmp_path / "out", to)
     again = read_documents(tmp_path / "out")
     assert again == documents
+    assert to == "brat" or len((tmp_path / "out").read_text("utf-8").splitlines()) == len(documents)
     assert to == "brat" or [each.data["id"] for each in again] == [each.data["id"] for each in documents]
 
 

@@ -4,6 +4,7 @@ The text and the lists of a record wait in temporary files, so that memory does 
 """
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,8 @@ from torchlinear.text.documents.units import utf16_offsets
 from torchlinear.text.errors import quote
 
 _HELD_IN_MEMORY = 1 << 20
-_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+_LINE_SEPARATOR = re.compile("[\x85\u2028\u2029]")  # JSON allows these in a string, but some programs cut lines there.
 
 
 def write_json(
@@ -133,6 +135,10 @@ class _Spool:
 def _spool(ends: str) -> Iterator[_Spool]:
     with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY, "w+", encoding="utf-8", errors="surrogatepass") as file:
         yield _Spool(file, ends)
+
+
+def _encode(value: object) -> str:
+    return _LINE_SEPARATOR.sub(lambda match: f"\\u{ord(match[0]):04x}", _ENCODER.encode(value))
 
 
 def _dump(value: object, out: IO[str]) -> None:

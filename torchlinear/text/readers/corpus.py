@@ -93,7 +93,7 @@ class Request:
     categorical_columns: Sequence[Column] = ()
     header: bool | None = None
     decimal: str | None = None
-    tokenize: bool = False
+    tokenize: bool | str = False
     labelled: bool = True
     sequences: bool | None = None
     like: Schema | None = None

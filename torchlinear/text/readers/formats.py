@@ -46,7 +46,7 @@ def read(
     categorical_columns: Sequence[Column] = (),
     header: bool | None = None,
     decimal: str | None = None,
-    tokenize: bool = False,
+    tokenize: bool | str = False,
     labelled: bool = True,
     sequences: bool | None = None,
     like: Schema | None = None,
@@ -69,7 +69,7 @@ def read(
         categorical_columns: columns of a table to read as categories, whatever they seem to be.
         header: whether the first row names the columns.
         decimal: "." or ",", the decimal mark of a table's numbers.
-        tokenize: whether punctuation in plain text is set apart from the words.
+        tokenize: whether punctuation in plain text is set apart from the words; or the name of a tagger's tokenizer.
         labelled: False to read inputs only, from a file that need have no labels.
         sequences: True if sentences are expected, False if examples are.
         like: the schema of a training file, whose columns are looked for in this one and whose options are kept.

@@ -36,7 +36,11 @@ class TextCorpus(Corpus):
             value: str | list[str] | None = line.strip() or None
             if value and self.sequences:
                 value = split_blanks(line)
-                if self._tokenize:
+                if isinstance(self._tokenize, str):
+                    from torchlinear.text.documents.tokenizer import tokens_of
+
+                    value = tokens_of(line, self._tokenize)
+                elif self._tokenize:
                     value = [token for word in value for token in _split_punctuation(word)]
                 check_length(self.file, number, len(value))
             yield Example(value, None, number, (line,), (0,), file=self.file.name)
