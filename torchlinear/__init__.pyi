@@ -3,8 +3,8 @@
 from . import datasets as datasets
 from .inference.beam import Beam as Beam
 from .inference.chain import Chain as Chain
+from .inference.entities import find_entities as find_entities
 from .inference.layout import Layout as Layout
-from .inference.spans import Span as Span
 from .kernels.backends import use_backend as use_backend
 from .models.base import count_weights as count_weights
 from .models.base import parameter_groups as parameter_groups
@@ -22,7 +22,6 @@ from .models.sparse import SparseFeatures as SparseFeatures
 from .models.sparse import SparseLinear as SparseLinear
 from .models.sparse import count_pairs as count_pairs
 from .pipeline.classifier import Classifier as Classifier
-from .pipeline.entities import find_entities as find_entities
 from .pipeline.loading import import_crfsuite as import_crfsuite
 from .pipeline.loading import load as load
 from .pipeline.selection import cross_validate as cross_validate
@@ -32,6 +31,7 @@ from .text.documents.document import Document as Document
 from .text.features.gazetteer import Gazetteer as Gazetteer
 from .text.features.templates import Template as Template
 from .text.labels.posterior import Entity as Entity
+from .text.labels.windows import Span as Span
 from .text.schemes import allowed_transitions as allowed_transitions
 from .training.expectations import feature_expectations as feature_expectations
 from .training.result import Result as Result

@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Annotated, cast
 import typer
 
 from torchlinear.cli import options, sources, terminal
+from torchlinear.cli.models import open_for_prediction
 from torchlinear.cli.options import READING, option
 
 if TYPE_CHECKING:
@@ -50,10 +51,9 @@ def annotate(
     if output is not None and to != "brat":
         sources.check_new_file(output, "the output", "-o", [model_file, *names])
 
-    from torchlinear.pipeline.loading import load
     from torchlinear.runtime.tagging import Tagging
 
-    model = load(model_file, device=device)
+    model = open_for_prediction(model_file, device)
     if not isinstance(model, Tagging):
         raise ValueError(f"{model_file} is a classifier, which finds no entities; use `torchlinear tag`")
     if "-" in names and sys.stdin.isatty():

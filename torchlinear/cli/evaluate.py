@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from torchlinear.cli import options, sources, terminal
+from torchlinear.cli.models import open_for_prediction
 from torchlinear.cli.options import READING, option
 from torchlinear.cli.terminal import percent
 from torchlinear.text.errors import quote
@@ -80,11 +81,9 @@ def evaluate(
         report = _score_columns(corpus, _scheme(corpus, scheme), strict, wrong)
         wrong = wrong and _with_words(corpus, wrong, layout)
     else:
-        from torchlinear.pipeline.loading import load
-
         if predicted_column is not None:
             raise ValueError("--predicted-column is for a file that is scored without a model; leave one of them out")
-        model = load(first, device=device)
+        model = open_for_prediction(first, device)
         corpus = sources.open_corpus(
             test,
             "test",

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from torchlinear.cli import options, sources, terminal
+from torchlinear.cli.models import open_for_prediction
 from torchlinear.cli.options import option
 from torchlinear.text.examples import Example
 from torchlinear.text.readers import Corpus
@@ -49,9 +50,7 @@ def tag(
     """Label sentences or examples. The label becomes the last column; the input needs no gold column."""
     if fill and (confidence or nbest or as_json):
         raise typer.BadParameter("it cannot go with --confidence, --nbest or --json.", param_hint="'--fill'")
-    from torchlinear.pipeline.loading import load
-
-    model = load(model_file, device=device)
+    model = open_for_prediction(model_file, device)
     writer = _Writer(model, confidence, nbest, as_json, fill)
     if source == "-" and sys.stdin.isatty():
         terminal.note("reading standard input; end it with Ctrl-D")

@@ -16,6 +16,7 @@ from transformers.utils.generic import ModelOutput
 from torchlinear.huggingface.config import CRFConfig
 from torchlinear.huggingface.words import model_inputs
 from torchlinear.inference.chain import Chain
+from torchlinear.inference.entities import find_entities
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels.rows import IGNORE
 from torchlinear.models.crf import CRF
@@ -24,7 +25,6 @@ from torchlinear.models.softmax import Softmax
 from torchlinear.models.transitions import Transitions
 from torchlinear.networks import pretrained, windows
 from torchlinear.networks.pieces import WordSplitter
-from torchlinear.pipeline.entities import find_entities
 from torchlinear.text.labels.posterior import Entity
 from torchlinear.text.schemes import allowed_transitions
 

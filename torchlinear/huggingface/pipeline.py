@@ -16,7 +16,7 @@ from transformers.pipelines.token_classification import AggregationStrategy, Tok
 from torchlinear.huggingface.config import CRFConfig
 from torchlinear.huggingface.words import encode_words
 from torchlinear.inference.chain import Chain
-from torchlinear.pipeline.entities import find_entities
+from torchlinear.inference.entities import find_entities
 from torchlinear.text.documents.tokenizer import split
 from torchlinear.text.labels.posterior import Entity
 from torchlinear.text.schemes import split_label

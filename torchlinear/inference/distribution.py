@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from torchlinear.inference.layout import Layout
-from torchlinear.inference.spans import Span
+from torchlinear.text.labels.windows import Span
 
 
 class Distribution(Protocol):

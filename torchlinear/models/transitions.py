@@ -1,12 +1,13 @@
 """The weights of label pairs or triples, with the entries that are fixed at 0 or forbidden."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy.typing as npt
 import torch
 from torch import Tensor, nn
+
+from torchlinear.text.labels.transitions import transition_masks
 
 Table = Tensor | npt.NDArray[Any]
 
@@ -42,23 +43,13 @@ class Transitions(nn.Embedding):
         super().__init__(size, size)
         self.weight = nn.Parameter(torch.zeros(shape))
 
-        with torch.device("cpu"):
-            usable = torch.ones(shape, dtype=torch.bool)
-            usable[..., -1, -1] = False
-            if order == 2:
-                usable[:-1, -1] = False  # no label comes before the start
-            free = usable.clone()
-            free[..., -1] &= stop
-            free[-1] &= start
-            allowed = torch.ones_like(free) if constraints is None else _flags("constraints", constraints, shape)
-            seen = None if pairs is None else _flags("pairs", pairs, shape)
-            self.free = free & allowed if seen is None else free & allowed & seen
-            self.fixed = torch.where(allowed | ~usable, 0.0, -math.inf).float()
-        self._plain = self.free.equal(usable)
+        allowed = None if constraints is None else _flags("constraints", constraints, shape)
+        seen = None if pairs is None else _flags("pairs", pairs, shape)
+        masks = transition_masks(num_labels, order, start=start, stop=stop, allowed=allowed, seen=seen)
+        self.free, self.fixed, self._plain = torch.from_numpy(masks.free), torch.from_numpy(masks.fixed), masks.plain
         self.lower: Transitions | None = None
-        if order == 2:
-            seen_pairs = allowed.any(0) if seen is None else (seen & allowed).any(0)
-            self.lower = Transitions(num_labels, start=start, stop=stop, pairs=seen_pairs)
+        if masks.lower_pairs is not None:
+            self.lower = Transitions(num_labels, start=start, stop=stop, pairs=masks.lower_pairs)
         self._place()
 
     @property
@@ -95,7 +86,7 @@ class Transitions(nn.Embedding):
         return self
 
 
-def _flags(name: str, table: Table, shape: tuple[int, ...]) -> Tensor:
+def _flags(name: str, table: Table, shape: tuple[int, ...]) -> npt.NDArray[Any]:
     if isinstance(table, Tensor) and table.is_meta:
         raise ValueError(f"{name} is on the meta device and holds no values; make it with numpy or device='cpu'")
     flags = torch.as_tensor(table, device="cpu")
@@ -105,4 +96,4 @@ def _flags(name: str, table: Table, shape: tuple[int, ...]) -> Tensor:
         raise ValueError(
             f"{name} must have shape {list(shape)}, the last index being start or stop, not {list(flags.shape)}"
         )
-    return flags.expand(shape)
+    return flags.expand(shape).numpy()

@@ -18,9 +18,9 @@ from torchlinear.pipeline.encodings.base import Encoding
 from torchlinear.pipeline.growth import copy_weights
 from torchlinear.pipeline.kinds import kind_of
 from torchlinear.pipeline.parts import Parts
-from torchlinear.pipeline.tables import Tables, allowed_pairs, free_pairs
+from torchlinear.pipeline.tables import allowed_pairs, free_pairs
 from torchlinear.runtime.prediction import Prepared, best_labels, label_code, main_scores, prepare, prepare_all, score
-from torchlinear.store.description import Json
+from torchlinear.store.description import Json, Tables
 from torchlinear.store.options import Options
 from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
@@ -86,7 +86,7 @@ def train(problem: Problem, trainer: Trainer, dev: list[Example] | Callable[[], 
         with naming_data(DEV_DATA):
             chunks = list(prepare_all(parts, dev))
         labels = [example.label for each in chunks for example in each.chunk.examples]
-        identity["dev"] = checksum_of(([each.inputs for each in chunks], labels), 0)
+        identity["dev"] = checksum_of(([each.inputs.columns for each in chunks], labels), 0)
         dev = partial(_dev_scores, parts, chunks)
     scorer = None if dev is None else lambda model: dev()
     names = parts.code.state_names

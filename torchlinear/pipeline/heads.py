@@ -21,7 +21,7 @@ from torchlinear.models.tnt import TnT
 from torchlinear.pipeline.encodings.base import Encoding
 from torchlinear.pipeline.encodings.events import EventEncoding
 from torchlinear.pipeline.encodings.words import WordEncoding
-from torchlinear.pipeline.tables import Tables
+from torchlinear.store.description import Tables
 from torchlinear.store.options import Options
 from torchlinear.text.spelling import SuffixTree
 

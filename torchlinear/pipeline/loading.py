@@ -1,6 +1,7 @@
 """Opening a saved tagger or classifier."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torchlinear.pipeline import storing
 from torchlinear.pipeline.classifier import Classifier
 from torchlinear.pipeline.tagger import Tagger
 from torchlinear.store import crfsuite, model_file
+from torchlinear.store.description import StoredModel
 from torchlinear.store.opening import Functions, open_model
+from torchlinear.text.features import Function
 
 __all__ = ["import_crfsuite", "load"]
 
@@ -25,11 +28,14 @@ def load(path: model_file.Source, *, functions: Functions = (), device: torch.de
     Raises:
         ValueError: the file is no model, is damaged, has a newer format, or needs functions that were not given.
     """
-    stored, matched = open_model(path, functions)
+    return from_stored(path, *open_model(path, functions)).to(device)
+
+
+def from_stored(path: model_file.Source, stored: StoredModel, functions: Sequence[Function]) -> Tagger | Classifier:
+    """The model of a file that has been read."""
     with model_file.reporting_damage(path):
-        kind = Tagger if stored.description.task == "tagger" else Classifier
-        predictor = kind._of(storing.restore(stored, matched), stored.description.metadata)
-    return predictor.to(device)
+        parts, metadata = storing.restore(stored, functions), stored.description.metadata
+        return Tagger._of(parts, metadata) if parts.options.sequences else Classifier._of(parts, metadata)
 
 
 def import_crfsuite(path: str | os.PathLike[str]) -> Tagger:

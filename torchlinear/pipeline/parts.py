@@ -6,17 +6,32 @@ import torch
 from torch import nn
 
 from torchlinear.inference.layout import Layout
+from torchlinear.kernels import backends
+from torchlinear.pipeline.blocks import Columns
 from torchlinear.pipeline.encodings.base import Encoding
 from torchlinear.pipeline.encodings.features import FeatureEncoding
+from torchlinear.pipeline.encodings.sparse import SparseEncoding
 from torchlinear.pipeline.heads import Head
 from torchlinear.pipeline.posteriors import ChainPosterior, ClassPosterior
+from torchlinear.runtime.linear import LinearModel, has_linear_weights, is_linear
 from torchlinear.runtime.prediction import Prepared
 from torchlinear.store.description import Json
 from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.features import Featurizer
 from torchlinear.text.labels.code import LabelCode
+from torchlinear.text.labels.posterior import Posterior
 from torchlinear.text.lexicon import Lexicon
+
+_SHARED = (torch.float32, torch.float64, torch.int32)
+
+
+@dataclass
+class Inputs:
+    """A chunk's columns, and the tensors that were made of them if the torch module has been asked."""
+
+    columns: Columns
+    tensors: tuple[object, Layout | None] | None = None
 
 
 @dataclass(eq=False)
@@ -32,6 +47,7 @@ class Parts:
     model: nn.Module
     training: Json = field(default_factory=dict)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    _linear: tuple[list[int], LinearModel | None] | None = None
 
     @property
     def options(self) -> Options:
@@ -64,21 +80,60 @@ class Parts:
         self.device = device
         return self
 
-    def encode(self, chunk: Chunk) -> tuple[object, Layout | None]:
-        """The `inputs` of the model for a chunk, and a tagger's layout, on the model's device."""
-        lengths = chunk.lengths
-        inputs = self._moved(self.encoding.collate(self.encoding.encode(chunk), lengths))
-        return inputs, Layout.from_lengths(lengths.tolist()).to(self.device) if chunk.sequences else None
+    def encode(self, chunk: Chunk) -> Inputs:
+        """The chunk as its encoding gives it."""
+        return Inputs(self.encoding.encode(chunk))
 
-    def posterior(self, prepared: Prepared) -> ChainPosterior | ClassPosterior:
+    def posterior(self, prepared: Prepared) -> Posterior:
         """What the model says about a chunk that `encode` encoded."""
-        inputs, layout = prepared.inputs
+        if (linear := self._linear_model()) is not None:
+            return linear.posterior(prepared.inputs.columns, prepared.chunk, prepared.allowed)
+        return self.torch_posterior(prepared)
+
+    def torch_posterior(self, prepared: Prepared) -> ChainPosterior | ClassPosterior:
+        """The same from the torch module."""
+        inputs, layout = self.tensors(prepared)
         allowed = None if prepared.allowed is None else torch.from_numpy(prepared.allowed).to(self.device)
         if layout is None:
             return ClassPosterior(self.head, self.model, inputs, allowed)
         return ChainPosterior(self.head, self.model, inputs, layout, allowed)
 
+    def tensors(self, prepared: Prepared) -> tuple[object, Layout | None]:
+        """The module's input, and a tagger's layout, on the model's device."""
+        encoded: Inputs = prepared.inputs
+        if encoded.tensors is None:
+            lengths = prepared.chunk.lengths
+            layout = Layout.from_lengths(lengths.tolist()).to(self.device) if prepared.chunk.sequences else None
+            encoded.tensors = self._moved(self.encoding.collate(encoded.columns, lengths)), layout
+        return encoded.tensors
+
+    def _linear_model(self) -> LinearModel | None:
+        """The model as arrays that share the module's memory, if it is one that the runtime can predict with."""
+        encoding = self.encoding
+        if not isinstance(encoding, SparseEncoding) or not is_linear(self.options, len(encoding.linears)):
+            return None
+        tensors = _tensors_of(self.model)
+        if not backends.numba_serves(tensors[0]):
+            return None
+        # New tensors may have taken the place of the old ones, as they do in a change of dtype.
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        if self._linear is None or self._linear[0] != addresses:
+            weights, linear = self.model.state_dict(), None
+            if has_linear_weights(weights) and all(each.dtype in _SHARED and each.is_contiguous() for each in tensors):
+                arrays = {name: tensor.numpy() for name, tensor in weights.items()}
+                linear = LinearModel(self.options, self.code, self.head.tables, arrays, encoding.featurizer.sizes)
+            self._linear = addresses, linear
+        return self._linear[1]
+
     def _moved(self, inputs: object) -> object:
         if self.device.type == "cpu":
             return inputs
         return tuple(map(self._moved, inputs)) if isinstance(inputs, tuple) else inputs.to(self.device)  # type: ignore[attr-defined]
+
+
+def _tensors_of(module: nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, several times faster than `parameters()`, which matters for one sentence."""
+    found = [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+    for child in module._modules.values():
+        found += [] if child is None else _tensors_of(child)
+    return found

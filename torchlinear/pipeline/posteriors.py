@@ -12,9 +12,9 @@ from torch.distributions import Categorical
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.distribution import Distribution
 from torchlinear.inference.layout import Layout
-from torchlinear.pipeline.entities import find_entities
 from torchlinear.pipeline.heads import Head
-from torchlinear.text.labels.posterior import Entity, Floats
+from torchlinear.text.labels.posterior import Floats
+from torchlinear.text.labels.windows import Span
 
 
 class ChainPosterior:
@@ -67,8 +67,8 @@ class ChainPosterior:
         return (kept.log_partition() - distribution.log_partition()).numpy(force=True)
 
     @torch.inference_mode()
-    def entities(self, names: Sequence[str]) -> list[list[Entity]]:
-        return find_entities(self.distribution(), names)
+    def span_log_probs(self, spans: Sequence[Span]) -> list[float]:
+        return self.distribution().span_log_prob(spans).tolist()
 
 
 class ClassPosterior:

@@ -7,10 +7,9 @@ import torch
 
 from torchlinear.pipeline.kinds import kind_of, resolve
 from torchlinear.pipeline.parts import Parts
-from torchlinear.pipeline.tables import Tables
 from torchlinear.runtime.prediction import label_code
 from torchlinear.store import model_file
-from torchlinear.store.description import ENCODING, Arrays, Description, Json, StoredModel, with_prefix
+from torchlinear.store.description import ENCODING, Arrays, Description, Json, StoredModel, Tables, with_prefix
 from torchlinear.store.options import FORMAT_1_OPTIONS, OBJECTS, Options
 from torchlinear.text.features import Function
 from torchlinear.text.lexicon import Lexicon

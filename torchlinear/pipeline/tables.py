@@ -1,6 +1,5 @@
 """Which transitions are legal, and which get a weight. K names; index K is the start or the stop."""
 
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -10,32 +9,8 @@ from torchlinear.pipeline.blocks import Array, Block, previous_labels
 from torchlinear.pipeline.dataset import Dataset
 from torchlinear.pipeline.encodings.base import Encoding
 from torchlinear.pipeline.growth import old_places
-from torchlinear.store.description import Arrays, StoredModel
 from torchlinear.text.features.strings import offsets_of
 from torchlinear.text.labels.tags import Tags
-
-
-@dataclass(frozen=True)
-class Tables:
-    """A head's two bool tables.
-
-    Attributes:
-        allowed: [K+1,K+1], the pairs that the constraints allow; None without constraints.
-        free: [K+1,K+1], or [K+1,K+1,K+1] at order 2, the transitions that get a weight; None where all do.
-    """
-
-    allowed: NDArray[np.bool_] | None = None
-    free: NDArray[np.bool_] | None = None
-
-    def state(self) -> Arrays:
-        """The tables that there are, by name."""
-        return {name: table for name, table in vars(self).items() if table is not None}
-
-    @classmethod
-    def restore(cls, stored: StoredModel, order: int) -> "Tables":
-        """The tables of a model file, checked."""
-        size = len(stored.description.labels) + 1
-        return cls(stored.flags("allowed", (size, size)), stored.flags("free", (size,) * (order + 1)))
 
 
 def allowed_pairs(encoding: Encoding, dataset: Dataset) -> NDArray[np.bool_] | None:

@@ -106,12 +106,11 @@ class Tagger(Predictor, Tagging):
 
     def encode(self, sentences: Sentences) -> tuple[Any, Layout]:
         """The `inputs` and `mask` that `self.model` takes for these sentences, packed: [N] tokens, no padding."""
-        inputs, layout = self._prepare_together(sentences).inputs
-        return inputs, layout
+        return cast(tuple[Any, Layout], self.parts.tensors(self._prepare_together(sentences)))
 
     def chain(self, sentences: Sentences) -> Any:
         """The packed `Chain` (or `Beam`) of these sentences over the model's states, for any other question."""
-        return cast(ChainPosterior, self.parts.posterior(self._prepare_together(sentences))).distribution()
+        return cast(ChainPosterior, self.parts.torch_posterior(self._prepare_together(sentences))).distribution()
 
     def transition_weights(self) -> dict[tuple[str, ...], float]:
         """The finite weights that are not 0 by (previous, label), or by triple at order 2, largest first.

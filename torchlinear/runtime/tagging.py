@@ -97,7 +97,8 @@ class Tagging(ABC):
         code = self._code
         if code.data_scheme is None:
             raise ValueError(f"entities need span labels such as B-PER, and this model has {self.labels[:5]}")
-        return [row for _, posterior in self._posteriors(sentences, pinned, 4) for row in code.entities(posterior)]
+        posteriors = self._posteriors(sentences, pinned, 4)
+        return [row for chunk, posterior in posteriors for row in code.entities(posterior, chunk)]
 
     @property
     def tokenizer(self) -> str:

@@ -61,12 +61,35 @@ class StoredModel:
         if not 0 <= size <= sum(array.size for array in self.under("model").values()):
             raise ValueError(f"it describes {size:,} weights, more than it holds")
 
-    def flags(self, name: str, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
-        """The head's bool table of this name, or None if it has none."""
-        table = self.arrays.get(f"{ENCODING}.{name}")
-        if table is not None and (table.shape != shape or table.dtype != np.bool_):
-            raise ValueError(f"the array {name!r} must be bool {list(shape)}")
-        return None if table is None else table.view(np.uint8) != 0
+
+@dataclass(frozen=True)
+class Tables:
+    """A head's two bool tables. K labels; index K is the start or the stop.
+
+    Attributes:
+        allowed: [K+1,K+1], the pairs that the constraints allow; None without constraints.
+        free: [K+1,K+1], or [K+1,K+1,K+1] at order 2, the transitions that get a weight; None where all do.
+    """
+
+    allowed: NDArray[np.bool_] | None = None
+    free: NDArray[np.bool_] | None = None
+
+    def state(self) -> Arrays:
+        """The tables that there are, by name."""
+        return {name: table for name, table in vars(self).items() if table is not None}
+
+    @classmethod
+    def restore(cls, stored: StoredModel, order: int) -> "Tables":
+        """The tables of a model file, checked."""
+        size = len(stored.description.labels) + 1
+        return cls(_flags(stored, "allowed", (size, size)), _flags(stored, "free", (size,) * (order + 1)))
+
+
+def _flags(stored: StoredModel, name: str, shape: tuple[int, ...]) -> NDArray[np.bool_] | None:
+    table = stored.arrays.get(f"{ENCODING}.{name}")
+    if table is not None and (table.shape != shape or table.dtype != np.bool_):
+        raise ValueError(f"the array {name!r} must be bool {list(shape)}")
+    return None if table is None else table.view(np.uint8) != 0
 
 
 def with_prefix(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> Arrays:

@@ -81,11 +81,13 @@ class Lexicon:
         allowed[~self._frequent(ids, min_count)] = True
         return allowed
 
-    def unambiguous(self, sentences: Iterable[Sequence[Any]], min_count: int) -> Array:
-        """Which tokens' words came at least `min_count` times and always with one label: bool [N]."""
+    def hide_unambiguous(
+        self, columns: Mapping[str, Rows], sentences: Iterable[Sequence[Any]], min_count: int
+    ) -> dict[str, Rows]:
+        """Sparse rows, empty for the words that came at least `min_count` times and always with one label."""
         ids, offsets = self.ids(sentences), self._labels.offsets
-        single: Array = (offsets[ids + 1] - offsets[ids] == 1) & self._frequent(ids, min_count)
-        return single
+        hidden = (offsets[ids + 1] - offsets[ids] == 1) & self._frequent(ids, min_count)
+        return {name: rows.emptied(hidden) for name, rows in columns.items()}
 
     def _numbers(self, words: list[Any], unknown: int) -> Array:
         return np.fromiter(map(self.words.get, words, repeat(unknown)), np.int64, len(words))

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from torchlinear.kernels.cpu import arrays
 from torchlinear.kernels.cpu.batch import Array, Batch
-from torchlinear.kernels.cpu.messages import messages as messages
-from torchlinear.kernels.cpu.messages import messages_backward as messages_backward
+from torchlinear.kernels.cpu.messages import send, send_back
+from torchlinear.kernels.rows import live_rows
 
 
 def supports(scores: Tensor, transitions: Tensor) -> bool:
@@ -81,3 +81,33 @@ def _batch(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, labels: Tensor | None = None
 ) -> Batch:
     return arrays.make_batch(_array(scores), _array(transitions), _array(offsets), _optional(mask), _optional(labels))
+
+
+def messages(
+    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, backwards: bool
+) -> Tensor:
+    """Return the messages [N,*state]."""
+    return torch.from_numpy(send(*_with_live_rows(scores, transitions, offsets, mask), backwards))
+
+
+def messages_backward(
+    scores: Tensor,
+    transitions: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None,
+    length: int,
+    backwards: bool,
+    result: Tensor,
+    gradient: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
+    chain = _with_live_rows(scores, transitions, offsets, mask)
+    by_row, by_table = send_back(*chain, backwards, result.numpy(force=True), gradient.numpy(force=True))
+    return torch.from_numpy(by_row), torch.from_numpy(by_table)
+
+
+def _with_live_rows(
+    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None
+) -> tuple[Array, Array, Array, Array]:
+    rows = live_rows(scores, mask).nonzero()[:, 0].contiguous()
+    return scores.numpy(force=True), transitions.numpy(force=True), offsets.numpy(), rows.numpy()

@@ -1,4 +1,4 @@
-"""Forward and backward messages and their gradient, in log space. Arguments and results are those of `reference`.
+"""Forward and backward messages and their gradient, in log space and on NumPy arrays. `reference` defines them.
 
 A history is the last one or two labels as one number, and so a row of the transitions flattened to [H,K+1]. An edge
 adds a label to a history. Forwards, it carries weight from its history to the next one; backwards, the other way.
@@ -12,12 +12,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchlinear.compiler import helper, jit
 from torchlinear.kernels.cpu.batch import Array
-from torchlinear.kernels.rows import live_rows
 
 _SAFE = 220.0  # a product of three exponentials of numbers up to this size is a normal float64
 
@@ -31,53 +28,37 @@ class _Graph(NamedTuple):
     first: Array  # [H] the message that opens a sweep: the start, or backwards the scores of stopping
 
 
-def messages(
-    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, backwards: bool
-) -> Tensor:
-    """Return the messages [N,*state]."""
-    result = transitions.new_zeros(len(scores), *transitions.shape[1:])
+def send(scores: Array, transitions: Array, offsets: Array, rows: Array, backwards: bool) -> Array:
+    """Return the messages [N,*state] of a chain whose live rows are `rows`."""
+    result = np.zeros((len(scores), *transitions.shape[1:]), transitions.dtype)
     graph = _graph(scores, transitions, backwards)[0]
-    _send(_flat(scores), graph, *_sequences(scores, offsets, mask), backwards, _flat(result))
+    _send(_flat(scores), graph, rows, np.searchsorted(rows, offsets), backwards, _flat(result))
     return result
 
 
-def messages_backward(
-    scores: Tensor,
-    transitions: Tensor,
-    offsets: Tensor,
-    mask: Tensor | None,
-    length: int,
-    backwards: bool,
-    result: Tensor,
-    gradient: Tensor,
-) -> tuple[Tensor, Tensor]:
+def send_back(
+    scores: Array, transitions: Array, offsets: Array, rows: Array, backwards: bool, result: Array, gradient: Array
+) -> tuple[Array, Array]:
     """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
-    (graph, edges), by_row = _graph(scores, transitions, backwards), scores.new_zeros(scores.shape)
-    rows, bounds = _sequences(scores, offsets, mask)
-    by_table = np.zeros((len(graph.first), len(transitions)))
+    (graph, edges), by_row = _graph(scores, transitions, backwards), np.zeros(scores.shape, scores.dtype)
+    bounds, by_table = np.searchsorted(rows, offsets), np.zeros((len(graph.first), len(transitions)))
     by_table[edges], by_first = _send_back(
         _flat(scores), graph, rows, bounds, backwards, _flat(result), _flat(gradient), _flat(by_row)
     )
     by_table[:, -1] = by_first if backwards else 0
-    return by_row, torch.from_numpy(by_table).view_as(transitions).to(scores.dtype)
+    return by_row, by_table.reshape(transitions.shape).astype(scores.dtype)
 
 
-def _flat(values: Tensor) -> Array:
-    return values.flatten(1).numpy(force=True)
+def _flat(values: Array) -> Array:
+    return np.ascontiguousarray(values).reshape(len(values), math.prod(values.shape[1:]))
 
 
-def _sequences(scores: Tensor, offsets: Tensor, mask: Tensor | None) -> tuple[Array, Array]:
-    """Return the live rows, and where each sequence starts among those."""
-    rows = np.flatnonzero(live_rows(scores, mask).numpy())
-    return rows, np.searchsorted(rows, offsets.numpy())
-
-
-def _graph(scores: Tensor, transitions: Tensor, backwards: bool) -> tuple[_Graph, tuple[Array, Array]]:
+def _graph(scores: Array, transitions: Array, backwards: bool) -> tuple[_Graph, tuple[Array, Array]]:
     """Return the edges, and the history and the label of each."""
-    table, span = transitions.flatten(0, -2).numpy(force=True).astype(np.float64), len(transitions)
+    table, span = transitions.reshape(-1, len(transitions)).astype(np.float64), len(transitions)
     histories, labels = np.divmod(np.flatnonzero(table[:, :-1] != -math.inf), span - 1)
-    following = labels if transitions.dim() == 2 else histories % span * span + labels
-    entries = labels if scores.dim() == 2 else histories % span * (span - 1) + labels
+    following = labels if transitions.ndim == 2 else histories % span * span + labels
+    entries = labels if scores.ndim == 2 else histories % span * (span - 1) + labels
     moves = table[histories, labels]
     factors = np.exp(moves if (np.abs(moves) < _SAFE).all() else moves[:0])
     if backwards:

@@ -35,12 +35,6 @@ class FeatureEncoding(Encoding):
             features, sequences=options.sequences, min_count=options.min_count, hash_size=options.hash_size
         )
 
-    @property
-    def sizes(self) -> dict[str, int]:
-        """The number of attributes of each column."""
-        sizes = {"features": self.featurizer.num_attributes}
-        return sizes | {"paired": self.featurizer.num_paired} if self.featurizer.has_paired else sizes
-
     def look_ahead(self, stream: ChunkStream) -> None:
         self.has_transitions = self.featurizer.transitions
         if self.featurizer.counts_words:
@@ -55,17 +49,17 @@ class FeatureEncoding(Encoding):
                 self.featurizer.count_usage(opening.inputs, labels, earlier_counts=self.lexicon.word_counts())
 
     def observe(self, chunk: Chunk) -> Columns:
-        return _columns(self.featurizer.observe(chunk.inputs, start=chunk.start))
+        return self.featurizer.observe(chunk.inputs, start=chunk.start).columns
 
     def finish(self, dataset: Dataset) -> None:
         self.featurizer.finish()
         for block in dataset.blocks:
             draft = Encoded(np.zeros(0, np.int64), block.columns["features"], block.columns.get("paired"))
-            for name, rows in _columns(self.featurizer.renumber(draft)).items():
+            for name, rows in self.featurizer.renumber(draft).columns.items():
                 block.columns[name] = dataset.keep(rows)
 
     def encode(self, chunk: Chunk) -> Columns:
-        return _columns(self.featurizer.transform(chunk.inputs, start=chunk.start))
+        return self.featurizer.transform(chunk.inputs, start=chunk.start).columns
 
     def functions(self) -> list[Function]:
         return [source for source in self.featurizer.sources if isinstance(source, Function)]
@@ -85,9 +79,3 @@ class FeatureEncoding(Encoding):
 def as_features(rows: Rows) -> SparseFeatures:
     """Sparse rows as tensors."""
     return SparseFeatures(rows.offsets, rows.indices, rows.values, num_attributes=rows.num_attributes)
-
-
-def _columns(encoded: Encoded) -> Columns:
-    return (
-        {"features": encoded.rows} if encoded.paired is None else {"features": encoded.rows, "paired": encoded.paired}
-    )

@@ -38,11 +38,11 @@ class SparseEncoding(FeatureEncoding):
 
     @property
     def num_outputs(self) -> int:
-        return max(map(self._outputs_of, self.sizes))
+        return max(map(self._outputs_of, self.featurizer.sizes))
 
     def finish(self, dataset: Dataset) -> None:
         super().finish(dataset)
-        for name in self.sizes:
+        for name in self.featurizer.sizes:
             pairs = self._choose_pairs(name, dataset)
             if pairs is not None and name in self.linears:  # Further training keeps every weight that there was.
                 pairs = torch.cat([pairs, pairs_with_more_labels(self.linears[name], len(self.code.names))])
@@ -62,7 +62,9 @@ class SparseEncoding(FeatureEncoding):
 
     def restore(self, stored: StoredModel, functions: Sequence[Function]) -> None:
         super().restore(stored, functions)
-        for count, (name, size) in zip(stored.description.encoding["num_pairs"], self.sizes.items(), strict=True):
+        for count, (name, size) in zip(
+            stored.description.encoding["num_pairs"], self.featurizer.sizes.items(), strict=True
+        ):
             outputs = self._outputs_of(name)
             stored.check_size(size * outputs if count is None else size + count)
             # Any pairs of the right number will do: the state dict holds the real ones, and loading checks them.
@@ -79,12 +81,12 @@ class SparseEncoding(FeatureEncoding):
     def _linear(self, name: str, pairs: Tensor | None) -> SparseLinear:
         bias = not self.options.sequences
         return SparseLinear(
-            self.sizes[name], len(self.code.names), pairs=pairs, bias=bias, paired=self._is_paired(name)
+            self.featurizer.sizes[name], len(self.code.names), pairs=pairs, bias=bias, paired=self._is_paired(name)
         )
 
     def _choose_pairs(self, name: str, dataset: Dataset) -> Tensor | None:
         """The pairs [P,2] of a column that get a weight, or None for all."""
-        size, outputs, least = self.sizes[name], self._outputs_of(name), self.options.min_pair_count
+        size, outputs, least = self.featurizer.sizes[name], self._outputs_of(name), self.options.min_pair_count
         with_unseen = self.options.pairs == "all" and (least is None or least <= 0)
         if with_unseen and size * outputs > MAX_WEIGHTS:
             raise ValueError(
@@ -125,9 +127,7 @@ class AmbiguousWordsEncoding(SparseEncoding):
         return options
 
     def encode(self, chunk: Chunk) -> Columns:
-        columns = super().encode(chunk)
-        hidden = self.lexicon.unambiguous(chunk.inputs, self.options.tag_dictionary)
-        return {name: rows.emptied(hidden) for name, rows in columns.items()}
+        return self.lexicon.hide_unambiguous(super().encode(chunk), chunk.inputs, self.options.tag_dictionary)
 
 
 class RepeatedWordsEncoding(SparseEncoding):

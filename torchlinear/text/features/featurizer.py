@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.features import storage
 from torchlinear.text.features.dicts import Function
+from torchlinear.text.features.finding import TemplateFinder
 from torchlinear.text.features.gazetteer import Gazetteer
 from torchlinear.text.features.numbering import Hashing, Numbering
 from torchlinear.text.features.presets import Preset
@@ -24,6 +25,8 @@ from torchlinear.text.features.usage import Usage
 from torchlinear.text.features.vocabulary import MAX_ATTRIBUTES
 
 FeatureSpec: TypeAlias = "str | os.PathLike[str] | Source | Recipe | Callable[..., Any] | Sequence[FeatureSpec]"
+
+_Finder = Callable[[Tokens], Rows]
 
 _VERSION = 1
 _SPACES = ("attributes", "paired_attributes")
@@ -44,6 +47,7 @@ class Featurizer:
     """
 
     _matched: frozenset[str] = frozenset()  # The names of the gazetteers that have matched in training.
+    _finders: list[list[_Finder | None]] | None = None  # Made at the first `transform`, and never pickled.
 
     def __init__(
         self,
@@ -69,6 +73,9 @@ class Featurizer:
         self.word_counts: Counter[str] = Counter()
         self._usage: Usage | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_finders": None}
+
     @classmethod
     def from_names(cls, features: FeatureSpec, names: Sequence[str]) -> "Featurizer":
         """A fitted featurizer for sentences, whose attribute i is ``names[i]``."""
@@ -91,6 +98,11 @@ class Featurizer:
     def num_paired(self) -> int:
         """How many ids `Encoded.paired` can hold."""
         return len(self._numberings[1]) if self.has_paired else 0
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """How many ids each of `Encoded.columns` can hold."""
+        return {"features": self.num_attributes} | ({"paired": self.num_paired} if self.has_paired else {})
 
     @property
     def has_paired(self) -> bool:
@@ -177,7 +189,8 @@ class Featurizer:
             self._expand(chunk)
         if chunk.tokens:
             self._matched |= {each.name for each in self._unmatched() if len(each.extract(chunk)[0].names)}
-        return self._encode(chunk, lambda numbering, attributes: numbering.observe(attributes))
+        extracted = zip(self._numberings, self._extract(chunk))
+        return self._merged(chunk, [list(map(numbering.observe, found)) for numbering, found in extracted])
 
     def finish(self) -> None:
         """Settle the vocabulary, from all that was observed."""
@@ -190,7 +203,7 @@ class Featurizer:
             )
         for numbering in self._numberings:
             numbering.finish(self.min_count)
-        self._fitted = True
+        self._fitted, self._finders = True, None
 
     def renumber(self, draft: Encoded) -> Encoded:
         """A chunk from `observe`, under the ids that `finish` has since given."""
@@ -201,7 +214,11 @@ class Featurizer:
     def transform(self, inputs: Iterable[Any], *, start: int = 0) -> Encoded:
         """Encode a chunk, leaving out attributes that are not in the vocabulary."""
         self._require_fitted()
-        return self._encode(Tokens(inputs, sequences=self.sequences, start=start), _look_up)
+        chunk = Tokens(inputs, sequences=self.sequences, start=start)
+        if self._finders is None:
+            self._finders = [[_finder(source, *space) for source in self._written_out()] for space in self._spaces()]
+        found = [[find(chunk) for find in finders if find and chunk.tokens] for finders in self._finders]
+        return self._merged(chunk, found)
 
     def names(self, ids: ArrayLike | None = None, *, paired: bool = False) -> list[str]:
         """The names of some attribute ids, or of all. Hashed ids have none, and are shown as ``#123``."""
@@ -304,18 +321,32 @@ class Featurizer:
         found = [source.extract(chunk) for source in self._written_out()] if chunk.tokens else []
         return [plain for plain, _ in found], [paired for _, paired in found if paired is not None]
 
-    def _encode(self, chunk: Tokens, number: Callable[[Numbering | Hashing, Attributes], Rows]) -> Encoded:
-        def merged(numbering: Numbering | Hashing, found: list[Attributes]) -> Rows:
-            parts = [number(numbering, attributes) for attributes in found]
-            return merge_rows(parts, len(chunk.tokens), parts[-1].num_attributes if parts else len(numbering))
+    def _spaces(self) -> list[tuple[Numbering | Hashing, bool]]:
+        """Each numbering in use, and whether its attributes are paired."""
+        return list(zip(self._numberings, (False, True)[: 1 + self.has_paired]))
 
-        plain, paired = self._extract(chunk)
-        rows = merged(self._numberings[0], plain)
-        return Encoded(chunk.lengths, rows, merged(self._numberings[1], paired) if self.has_paired else None)
+    def _merged(self, chunk: Tokens, found: list[list[Rows]]) -> Encoded:
+        """The rows of all the sources together, from a list of them for each numbering."""
+        merged = [
+            merge_rows(parts, len(chunk.tokens), parts[-1].num_attributes if parts else len(numbering))
+            for parts, numbering in zip(found, self._numberings)
+        ]
+        return Encoded(chunk.lengths, merged[0], merged[1] if self.has_paired else None)
 
 
-def _look_up(numbering: Numbering | Hashing, attributes: Attributes) -> Rows:
-    return attributes.rows.renumbered(numbering.find(attributes.names), len(numbering))
+def _finder(source: Source, numbering: Numbering | Hashing, paired: bool) -> _Finder | None:
+    """What gives the ids of a source's plain or paired attributes, if it has any such."""
+    if paired and not source.has_paired:
+        return None
+    if isinstance(source, Template) and isinstance(numbering, Numbering):
+        return TemplateFinder(source, numbering.vocabulary, paired=paired)
+
+    def find_by_name(chunk: Tokens) -> Rows:
+        attributes = source.extract(chunk)[paired]
+        assert attributes is not None
+        return attributes.rows.renumbered(numbering.find(attributes.names), len(numbering))
+
+    return find_by_name
 
 
 def _numbering(names: Strings) -> Numbering:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.compiler import jit
+from torchlinear.compiler import helper, jit
 
 Array = NDArray[Any]
 
@@ -19,22 +19,74 @@ Array = NDArray[Any]
 STRING, VIEW, ROW, ABSOLUTE, CUT, REQUIRED = range(6)
 _CELLS_PER_TOKEN = 8
 _MAX_CELLS = 1 << 26
+_BASE = np.uint64(0x9E3779B97F4A7C15)
+NOT_LOOKED_UP = -2
+
+
+@helper
+def _stirred(key: np.uint64) -> np.uint64:
+    """MurmurHash3's finaliser."""
+    shift = np.uint64(33)
+    key = (key ^ (key >> shift)) * np.uint64(0xFF51AFD7ED558CCD)
+    key = (key ^ (key >> shift)) * np.uint64(0xC4CEB9FE1A85EC53)
+    return key ^ (key >> shift)
+
+
+@helper
+def _polynomial(text: Array, start: int, stop: int) -> tuple[np.uint64, np.uint64]:
+    """Some bytes as the digits of a number modulo 2^64, and the base to the power of their count.
+
+    The number of a joined string follows from those of its parts: number(ab) = number(a) * power(b) + number(b).
+    """
+    number, power = np.uint64(0), np.uint64(1)
+    for at in range(start, stop):
+        number = number * _BASE + np.uint64(text[np.uint64(at)]) + np.uint64(1)
+        power *= _BASE
+    return number, power
+
+
+@helper
+def _slot(table: Array, key: int) -> int:
+    """Where a key is in an open-addressed `table` [power of two, (key, id + 1)], or the free slot where it would go."""
+    mask = len(table) - 1
+    slot = key & mask
+    while table[np.uint64(slot), 1] != 0 and table[np.uint64(slot), 0] != key:
+        slot = (slot + 1) & mask
+    return slot
+
+
+@helper
+def _kept(text: Array, start: int, stop: int, cut: int, required: int) -> tuple[int, int]:
+    """The bytes that a macro keeps of a string; (-1, -1) if it is too short, or is empty and `required`.
+
+    A positive `cut` keeps that many first characters, a negative one last characters, and 0 all.
+    """
+    if cut != 0:
+        step = 1 if cut > 0 else -1
+        at = start if cut > 0 else stop
+        while cut != 0 and start <= at + step <= stop:
+            at += step
+            if at == stop or text[at] & 0xC0 != 0x80:
+                cut -= step
+        start, stop = (start, at) if step > 0 else (at, stop)
+    return (-1, -1) if cut != 0 or (start == stop and required) else (start, stop)
 
 
 @jit
 def fingerprint(text: Array, bounds: Array, keys: Array) -> None:
-    """Fill `keys` with each string's 64-bit FNV-1a hash, stirred by MurmurHash3's finaliser.
-
-    Stored hashed models depend on these exact values.
-    """
-    shift = np.uint64(33)
+    """Fill `keys` with each string's 64-bit FNV-1a hash, stirred. Stored hashed models depend on these exact values."""
     for string in range(len(keys)):
         key = np.uint64(0xCBF29CE484222325)
         for at in range(bounds[string], bounds[string + 1]):
             key = (key ^ np.uint64(text[np.uint64(at)])) * np.uint64(0x100000001B3)
-        key = (key ^ (key >> shift)) * np.uint64(0xFF51AFD7ED558CCD)
-        key = (key ^ (key >> shift)) * np.uint64(0xC4CEB9FE1A85EC53)
-        keys[string] = key ^ (key >> shift)
+        keys[string] = _stirred(key)
+
+
+@jit
+def vocabulary_keys(text: Array, bounds: Array, keys: Array) -> None:
+    """Fill `keys` with each string's stirred polynomial, which `look_up` can find without the string."""
+    for string in range(len(keys)):
+        keys[string] = _stirred(_polynomial(text, bounds[string], bounds[string + 1])[0])
 
 
 @jit
@@ -44,13 +96,10 @@ def probe(table: Array, keys: Array, ids: Array, size: int, room: int, firsts: A
     With `room` < 0 a missing key gets -1. Otherwise it gets the next id from `size` and its place is noted in
     `firsts`, until `room` keys have been added. Returns how many keys were read and how many added.
     """
-    mask = len(table) - 1
     added = 0
     for at in range(len(keys)):
         key = keys[at]
-        slot = key & mask
-        while table[slot, 1] != 0 and table[slot, 0] != key:
-            slot = (slot + 1) & mask
+        slot = _slot(table, key)
         if room >= 0 and table[slot, 1] == 0:
             if added == room:
                 return at, added
@@ -175,16 +224,8 @@ def spell(
                             string = firsts[view] + (first - at - 1 if at < first else reach + at - last)
                             cut = 0
                     start, stop = bounds[string], bounds[string + 1]
-                    # A positive cut keeps that many first characters, a negative one last characters.
-                    if cut != 0:
-                        step = 1 if cut > 0 else -1
-                        at = start if cut > 0 else stop
-                        while cut != 0 and start <= at + step <= stop:
-                            at += step
-                            if at == stop or text[at] & 0xC0 != 0x80:
-                                cut -= step
-                        start, stop = (start, at) if step > 0 else (at, stop)
-                    if cut != 0 or (start == stop and pieces[piece, REQUIRED]):
+                    start, stop = _kept(text, start, stop, cut, pieces[piece, REQUIRED])
+                    if start < 0:
                         fires = False
                         break
                     if end + stop - start > len(names):
@@ -201,3 +242,77 @@ def spell(
                     memo[cell] = num_names if fires else -1
             offsets[token + 1] = num_entries
     return num_names
+
+
+@jit
+def describe_words(text: Array, bounds: Array, strings: Array, cuts: Array, parts: Array) -> None:
+    """Fill `parts` [W,S,2] with the polynomial and the power of each word's S slots, and 0 where a slot has no value.
+
+    Slot s of word w is string `strings[cuts[s,0],w]`, with the cut `cuts[s,1]`, and required if `cuts[s,2]`.
+    """
+    for word in range(len(parts)):
+        for slot in range(len(cuts)):
+            string = strings[cuts[slot, 0], word]
+            start, stop = _kept(text, bounds[string], bounds[string + 1], cuts[slot, 1], cuts[slot, 2])
+            number, power = _polynomial(text, start, stop)
+            parts[word, slot, 0], parts[word, slot, 1] = number, power if start >= 0 else np.uint64(0)
+
+
+@jit
+def look_up(
+    lines: Array,
+    macros: Array,
+    literals: Array,
+    parts: Array,
+    known: Array,
+    words: Array,
+    sentences: Array,
+    reach: int,
+    table: Array,
+    offsets: Array,
+    indices: Array,
+) -> None:
+    """Write the CSR rows that `spell` and `probe` would give together, without making any name.
+
+    lines     [L,3]: a line's range of `macros`, and its column of `known`, or -1 if it reads more than one word
+    macros    [M,4]: its input column, row, whether that is absolute, and its slot of `parts`
+    literals  [L+M,2]: polynomial and power of the text before a line's first macro, then of that after each macro
+    parts     [W,S,2], from `describe_words`. For each column, 2 * `reach` paddings come first.
+    known     [W,*]: the id that a line has for a word, or `NOT_LOOKED_UP`
+    words     [columns,N]: each token's row of `parts`
+    """
+    count = 0
+    offsets[0] = 0
+    for sentence in range(len(sentences) - 1):
+        first, last = sentences[sentence], sentences[sentence + 1]
+        for token in range(first, last):
+            for line in range(len(lines)):
+                begin, end, memo = lines[line, 0], lines[line, 1], lines[line, 2]
+                word = _word(macros, begin, words, token, first, last, reach) if memo >= 0 else np.uint64(0)
+                found = known[word, np.uint64(memo)] if memo >= 0 else np.int32(NOT_LOOKED_UP)
+                if found == NOT_LOOKED_UP:
+                    number, fires = literals[line, 0], True
+                    for macro in range(begin, end):
+                        row, slot = _word(macros, macro, words, token, first, last, reach), np.uint64(macros[macro, 3])
+                        after = np.uint64(len(lines) + macro)
+                        fires &= parts[row, slot, 1] != 0
+                        number = number * parts[row, slot, 1] + parts[row, slot, 0]
+                        number = number * literals[after, 1] + literals[after, 0]
+                    found = np.int32(table[_slot(table, np.int64(_stirred(number))), 1] - 1 if fires else -1)
+                    if memo >= 0:
+                        known[word, np.uint64(memo)] = found
+                indices[np.uint64(count)] = found
+                count += found >= 0
+            offsets[token + 1] = count
+
+
+@helper
+def _word(macros: Array, macro: int, words: Array, token: int, first: int, last: int, reach: int) -> np.uint64:
+    """The row of `parts` that a macro reads at a token of the sentence from `first` to `last`."""
+    column, row = macros[np.uint64(macro), 0], macros[np.uint64(macro), 1]
+    at = token + row
+    if macros[np.uint64(macro), 2]:
+        at = last + row if row < 0 else first + row - 1
+    if first <= at < last:
+        return np.uint64(words[np.uint64(column), np.uint64(at)])
+    return np.uint64(2 * reach * column + (first - at - 1 if at < first else reach + at - last))

@@ -76,6 +76,11 @@ class Encoded:
     rows: Rows
     paired: Rows | None
 
+    @property
+    def columns(self) -> dict[str, Rows]:
+        """`rows` under the name "features", and "paired" if there is such a matrix."""
+        return {"features": self.rows} if self.paired is None else {"features": self.rows, "paired": self.paired}
+
 
 def gather_runs(offsets: NDArray[np.int64], chosen: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The offsets of the chosen runs laid end to end, and the old position of each of their entries."""

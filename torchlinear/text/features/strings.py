@@ -81,6 +81,14 @@ class Strings:
         loops.copy_runs(self.text, starts, text, bounds, lengths)
         return Strings(text, bounds)
 
+    def keys(self) -> NDArray[np.int64]:
+        """A 64-bit key of each string for a vocabulary. It is never stored."""
+        from torchlinear.text.features import loops
+
+        keys = np.empty(len(self), np.uint64)
+        loops.vocabulary_keys(self.text, self.bounds, keys)
+        return keys.view(np.int64)
+
     def fingerprints(self) -> NDArray[np.uint64]:
         """A 64-bit hash of each string, the same in every process and release."""
         from torchlinear.text.features import loops

@@ -53,7 +53,7 @@ class Template(Source):
         # The strings of a chunk are these literals, then for each block its paddings and the values of its view.
         self._literals = list(dict.fromkeys(p for line in lines for p in line.pieces if isinstance(p, str)))
         self._blocks = {
-            (column, view, style): _paddings(view, style, self._reach)
+            (column, view, style): paddings(view, style, self._reach)
             for column, view, style in dict.fromkeys((macro.column, macro.view, macro.style) for macro in macros)
         }
         self._plain = self._compile([line for line in lines if line.plain])
@@ -79,6 +79,11 @@ class Template(Source):
     def reads_word_counts(self) -> bool:
         """Whether it treats rare words apart, also if it already knows which they are."""
         return any(BY_FREQUENCY.intersection(view) for _, view, _ in self._blocks)
+
+    @property
+    def frequent(self) -> frozenset[str]:
+        """The words that are not rare."""
+        return self._frequent
 
     @property
     def usage(self) -> Usage | None:
@@ -137,11 +142,11 @@ class Template(Source):
             stages[0] = {(): chunk.column(0), **{(name,): column for name, column in zip(VIEWS, columns)}}
         strings = self._literals.copy()
         firsts = [len(strings)]
-        for block, ((column, view, _), paddings) in enumerate(self._blocks.items()):
+        for block, ((column, view, _), beyond) in enumerate(self._blocks.items()):
             if column not in stages:
                 stages[column] = {(): chunk.column(column)}
             values, types[block] = apply_view(view, stages[column], self._frequent)
-            strings += paddings
+            strings += beyond
             strings += values
             firsts.append(len(strings))
         packed = Strings.pack(strings)
@@ -174,7 +179,7 @@ def _spell(chunk: Tokens, inputs: _Inputs) -> Attributes:
         capacity = min(8 * capacity, limit)
 
 
-def _paddings(view: View, style: str, reach: int) -> list[str]:
+def paddings(view: View, style: str, reach: int) -> list[str]:
     """What a macro gives 1 to `reach` rows before a sentence, then as far after it."""
     steps = [(sign, distance) for sign in "-+" for distance in range(1, reach + 1)]
     if style == "wapiti":

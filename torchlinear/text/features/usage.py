@@ -89,12 +89,21 @@ class Usage:
 
     def columns(self, chunk: Tokens) -> list[Column]:
         """The value of each of `VIEWS` at each token."""
+        used, places = np.unique(self.look_up(chunk), return_inverse=True)
+        values = [self._classes[place] for place in used.tolist()]
+        return [(values, view) for view in places.astype(np.int32).reshape(len(VIEWS), -1)]
+
+    @property
+    def classes(self) -> list[str]:
+        """The different values of the views."""
+        return self._classes
+
+    def look_up(self, chunk: Tokens) -> NDArray[np.int32]:
+        """The place in `classes` of each of `VIEWS` at each token: [2,N]."""
         words, types = chunk.column(0)
         rows = np.fromiter(map(self._rows.get, map(str.lower, words), repeat(len(self._rows))), np.int64, len(words))
         folds = np.fromiter(map(self._folds.get, _checksums(chunk), repeat(FOLDS)), np.int64)
-        used, places = np.unique(self._table[:, rows[types], folds.repeat(chunk.lengths)], return_inverse=True)
-        values = [self._classes[place] for place in used.tolist()]
-        return [(values, view) for view in places.astype(np.int32).reshape(len(VIEWS), -1)]
+        return self._table[:, rows[types], folds.repeat(chunk.lengths)]
 
     def state(self) -> dict[str, Any]:
         """The table as strings and arrays."""

@@ -1,6 +1,6 @@
 """Attribute names and their ids, with no Python object per name.
 
-Names are told apart by their 64-bit fingerprints. Among n names, two share one with probability n^2 / 2^65: one in
+Names are told apart by 64-bit keys. Among n names, two share one with a probability of about n^2 / 2^65: one in
 37 million for a million names.
 """
 
@@ -15,12 +15,16 @@ MAX_ATTRIBUTES = 2**31 - 1
 
 
 class Vocabulary:
-    """Numbers names from 0, in the order they are first added. `find` is thread-safe."""
+    """Numbers names from 0, in the order they are first added. `find` is thread-safe.
+
+    Attributes:
+        table: the keys and their ids, as `loops.probe` reads them.
+    """
 
     def __init__(self, names: Strings | None = None) -> None:
         self._parts = [Strings.pack([])]
         self._size = 0
-        self._table = np.zeros((16, 2), np.int64)
+        self.table = np.zeros((16, 2), np.int64)
         if names is not None and len(names):
             self._rehash(len(names))
             self.add(names)
@@ -42,22 +46,22 @@ class Vocabulary:
         """The id of each name, or -1."""
         from torchlinear.text.features import loops
 
-        keys = names.fingerprints().view(np.int64)
+        keys = names.keys()
         ids = np.empty(len(keys), np.int32)
-        loops.probe(self._table, keys, ids, self._size, -1, keys)
+        loops.probe(self.table, keys, ids, self._size, -1, keys)
         return ids
 
     def add(self, names: Strings) -> NDArray[np.int32]:
         """The id of each name, numbering those that are new."""
         from torchlinear.text.features import loops
 
-        keys = names.fingerprints().view(np.int64)
+        keys = names.keys()
         ids = np.empty(len(keys), np.int32)
         firsts = np.empty(len(keys), np.int64)
         done = 0
         while True:
-            room = min(len(self._table) // 2, MAX_ATTRIBUTES) - self._size
-            read, added = loops.probe(self._table, keys[done:], ids[done:], self._size, room, firsts)
+            room = min(len(self.table) // 2, MAX_ATTRIBUTES) - self._size
+            read, added = loops.probe(self.table, keys[done:], ids[done:], self._size, room, firsts)
             if added:
                 self._parts.append(names.select(firsts[:added] + done))
             self._size += added
@@ -72,8 +76,8 @@ class Vocabulary:
         """Make room for `size` names in a table that stays half empty."""
         from torchlinear.text.features import loops
 
-        filled = self._table[self._table[:, 1] != 0]
+        filled = self.table[self.table[:, 1] != 0]
         keys = np.empty(self._size, np.int64)
         keys[filled[:, 1] - 1] = filled[:, 0]
-        self._table = np.zeros((1 << (2 * size - 1).bit_length(), 2), np.int64)
-        loops.probe(self._table, keys, np.empty(len(keys), np.int32), 0, len(keys), np.empty_like(keys))
+        self.table = np.zeros((1 << (2 * size - 1).bit_length(), 2), np.int64)
+        loops.probe(self.table, keys, np.empty(len(keys), np.int32), 0, len(keys), np.empty_like(keys))

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlinear.text.labels.windows import Span
+
 Floats = NDArray[np.floating]
 
 
@@ -40,5 +42,5 @@ class PathPosterior(Posterior, Protocol):
     def log_prob(self, states: NDArray[np.bool_]) -> Floats:
         """The log-probability [B] that every token takes one of its `states` [N,S]."""
 
-    def entities(self, names: Sequence[str]) -> list[list[Entity]]:
-        """The spans of each best path, whose states have these span labels."""
+    def span_log_probs(self, spans: Sequence[Span]) -> list[float]:
+        """The log-probability that each stretch of a sentence has the states that its `Span` asks for."""

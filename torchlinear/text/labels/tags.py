@@ -12,6 +12,7 @@ from torchlinear.text.chunks import Chunk
 from torchlinear.text.errors import InputError, quote
 from torchlinear.text.examples import UNTYPED, TokenSpan
 from torchlinear.text.labels.code import LabelCode
+from torchlinear.text.labels.entities import entities_of
 from torchlinear.text.labels.posterior import Entity, Floats, PathPosterior
 
 
@@ -90,9 +91,9 @@ class Tags(LabelCode):
         single = posterior.marginals()
         return single if self.copies == 1 else single.reshape(len(single), len(self.names), self.copies).sum(2)
 
-    def entities(self, posterior: PathPosterior) -> list[list[Entity]]:
+    def entities(self, posterior: PathPosterior, chunk: Chunk) -> list[list[Entity]]:
         """The entities of each sentence's best path, with their probabilities."""
-        return posterior.entities(self.state_names)
+        return entities_of(posterior.best(), chunk.offsets, self.state_names, posterior.span_log_probs)
 
     def spans(self, states: list[int], chunk: Chunk) -> list[list[TokenSpan]]:
         """The entities that each sentence's states spell. Where labels are not spans, each token but O is one."""
@@ -107,7 +108,8 @@ class Tags(LabelCode):
         """The `spans` of each sentence's best path, each with its probability."""
         if self.data_scheme is not None:
             return [
-                [(_token_span(*entity[:3]), entity.probability) for entity in row] for row in self.entities(posterior)
+                [(_token_span(*entity[:3]), entity.probability) for entity in row]
+                for row in self.entities(posterior, chunk)
             ]
         marginals, columns = self.marginals(posterior).clip(max=1), {label: at for at, label in enumerate(self.labels)}
         return [

@@ -1,50 +1,41 @@
-"""The entities of a chain's best labels, each with the exact probability of that type over exactly those tokens."""
+"""The entities of a path of span labels, each with the exact probability of that type over exactly those tokens."""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import torch
-
-from torchlinear.inference.distribution import Distribution
-from torchlinear.inference.spans import Span
-from torchlinear.kernels.rows import IGNORE
 from torchlinear.text import schemes
 from torchlinear.text.labels.posterior import Entity
+from torchlinear.text.labels.windows import Span
 
 Labels = frozenset[int]
+SpanLogProbs = Callable[[Sequence[Span]], list[float]]
 
 
-@torch.no_grad()
-def find_entities(chain: Distribution, label_names: Sequence[str]) -> list[list[Entity]]:
-    """Return the entities of each sequence's most probable labels.
-
-    Labels of any scheme are read as conlleval reads them, and the probability sums over every way in which they
-    can spell the entity. Positions count masked tokens too, so they index the caller's own tensors.
-    A name may stand for several states, as in TnT.
-    """
-    if len(label_names) != chain.num_labels:
-        raise ValueError(f"the chain has {chain.num_labels} labels, but {len(label_names)} names were given")
-    grammars, best = _grammars(tuple(label_names)), chain.viterbi().flatten().tolist()
+def entities_of(
+    best: Sequence[int], offsets: Sequence[int], label_names: Sequence[str], span_log_probs: SpanLogProbs
+) -> list[list[Entity]]:
+    """The entities that the packed labels `best` [N] spell, in which a masked token is negative."""
+    grammars = _grammars(tuple(label_names))
     found: list[tuple[int, int, int, str]] = []
     events: list[list[Span]] = []
-    for sequence, (first, end) in enumerate(itertools.pairwise(chain.layout.offsets.tolist())):
-        positions = [row - first for row in range(first, end) if best[row] != IGNORE]
+    for sequence, (first, end) in enumerate(itertools.pairwise(offsets)):
+        positions = [row - first for row in range(first, end) if best[row] >= 0]
         for span in schemes.spans([label_names[best[first + position]] for position in positions], ignore_plain=True):
             ways = grammars[span.type].spellings(span.end - span.start)
             events.append([Span(sequence, positions[span.start], *way) for way in ways])
             found.append((sequence, positions[span.start], positions[span.end - 1] + 1, span.type))
-    entities: list[list[Entity]] = [[] for _ in range(len(chain.layout))]
-    for (sequence, start, end, kind), probability in zip(found, probabilities(chain, events)):
+    entities: list[list[Entity]] = [[] for _ in offsets[1:]]
+    for (sequence, start, end, kind), probability in zip(found, probabilities(span_log_probs, events)):
         entities[sequence].append(Entity(start, end, kind, probability))
     return entities
 
 
-def probabilities(chain: Distribution, events: Sequence[Sequence[Span]]) -> list[float]:
+def probabilities(span_log_probs: SpanLogProbs, events: Sequence[Sequence[Span]]) -> list[float]:
     """Return the probability of each event, which is a list of spans that exclude each other, such as spellings."""
     queries = [span for event in events for span in event]
-    log_probs = iter(chain.span_log_prob(queries).tolist() if queries else [])
+    log_probs = iter(span_log_probs(queries) if queries else [])
     return [min(1.0, math.fsum(map(math.exp, itertools.islice(log_probs, len(event))))) for event in events]
 
 
