@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-slow lint wheel-check benchmarks clean
+.PHONY: demo test test-heavy test-slow lint wheel-check benchmarks clean
 
 demo: $(VENV)/.installed
 	$(BIN)/torchlinear train sample -o runs/demo.safetensors --run-dir runs/demo
@@ -13,7 +13,10 @@ demo: $(VENV)/.installed
 	@echo "To see the run: $(BIN)/tensorboard --logdir runs"
 
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not heavy'
+
+test-heavy: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m 'heavy and not slow'
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m slow
