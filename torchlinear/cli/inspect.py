@@ -36,7 +36,8 @@ def inspect(
     if explain is not None:
         text = io.BytesIO(" ".join(explain.splitlines()).encode("utf-8", "replace"))
         text.name = "the text of --explain"
-        corpus = sources.open_corpus(text, "test", format=format or "text", **reading)
+        tokenizer = model.options.tokenizer or False
+        corpus = sources.open_corpus(text, "test", format=format or "text", tokenize=tokenizer, **reading)
     elif explain_file is not None:
         corpus = sources.open_corpus(explain_file, "test", format=format, encoding=encoding, **reading)
     else:
