@@ -85,6 +85,7 @@ def test_a_model_of_documents_and_one_of_columns_each_take_the_others_files(mode
         "北",
         "京",
     ]
+    assert len(run(f"inspect {model} --explain Köln/Rome --json").json()["explanations"]) == 3
     write_documents(DOCUMENTS, "test.jsonl")
     assert run(f"evaluate {names} test.jsonl --json").json()["by_type"]["LOC"]["gold"] == 18
 

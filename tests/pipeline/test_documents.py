@@ -95,6 +95,18 @@ def test_the_model_file_keeps_the_tokenizer(tmp_path):
     assert tl.Tagger().fit(DOCUMENTS, trainer=QUIET.replace(max_iter=1)).describe()["options"]["tokenizer"] == "words"
 
 
+def test_many_entities_across_stops_make_the_model_read_paragraphs():
+    documents = [tl.Document("We use Yahoo! Mail. It works!\nMail came.", [(7, 18, "APP")])] * 3
+    with pytest.warns(UserWarning, match="3 of the first 3 entities cross the end of a sentence"):
+        chosen = tl.Tagger().fit(iter(documents), trainer=QUIET)
+    with pytest.warns(UserWarning, match="whose sentences are joined for training: 3"):
+        named = tl.Tagger(tokenizer="words").fit(documents, trainer=QUIET)
+    assert [(each.tokenizer, each.evaluate(documents)["f1"]) for each in (chosen, named)] == [
+        ("paragraphs", 1),
+        ("words", 0),
+    ]
+
+
 def test_gazetteers_match_where_the_tokenizer_cuts_their_entries(tmp_path):
     documents = [
         tl.Document("我在北京住", [(2, 4, "LOC")]),

@@ -85,7 +85,7 @@ def train(
             "--tokenizer",
             panel=FEATURES,
             metavar="NAME",
-            help="For raw text: words (the default), whitespace or characters.",
+            help="For raw text: words, paragraphs, whitespace or characters.",
         ),
     ] = None,
     min_count: Annotated[

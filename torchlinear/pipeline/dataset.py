@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
@@ -12,9 +12,10 @@ import numpy as np
 from torchlinear.pipeline.blocks import Array, Block, Columns
 from torchlinear.pipeline.spill import Spill
 from torchlinear.text.chunks import Chunk, cut
-from torchlinear.text.documents.alignment import split_documents
+from torchlinear.text.documents.alignment import choose_tokenizer, split_documents
 from torchlinear.text.documents.notes import Notes
 from torchlinear.text.errors import InputError, Origin
+from torchlinear.text.examples import Example
 from torchlinear.text.features.rows import Rows, rows_from_lengths
 from torchlinear.text.streams import Examples
 
@@ -22,15 +23,20 @@ Column = TypeVar("Column", Rows, Array)
 
 
 class ChunkStream:
-    """The chunks of the training data, for one pass. What is looked at before that pass is not lost to it."""
+    """The chunks of the training data, for one pass. What is looked at before that pass is not lost to it.
 
-    def __init__(self, examples: Examples, tokenizer: str | None = None) -> None:
-        self._examples, self._tokenizer, self._notes = examples, tokenizer, Notes()
+    Attributes:
+        tokenizer: what cuts documents into sentences. It is None if none was named and the data is not documents.
+    """
+
+    def __init__(self, examples: Examples, tokenizer: str | None = None, *, choose: bool = False) -> None:
+        self._examples, self._notes = examples, Notes()
         self._ahead: deque[Chunk] = deque()
-        self._rest = self._cut(self._notes)
+        self.tokenizer, rest = choose_tokenizer(examples) if choose and not tokenizer else (tokenizer, iter(examples))
+        self._rest = self._cut(rest, self._notes)
 
-    def _cut(self, notes: Notes) -> Iterator[Chunk]:
-        return cut(split_documents(self._examples, self._tokenizer, notes), sequences=self._examples.sequences)
+    def _cut(self, examples: Iterable[Example], notes: Notes) -> Iterator[Chunk]:
+        return cut(split_documents(examples, self.tokenizer, notes), sequences=self._examples.sequences)
 
     def first(self, count: int) -> list[Chunk]:
         """The first `count` chunks, which stay in memory until the pass reaches them."""
@@ -40,7 +46,7 @@ class ChunkStream:
     def preview(self) -> Iterator[Chunk]:
         """All the chunks, in a pass before the real one. Data that can be read only once is held in memory."""
         if self._examples.repeatable:
-            return self._cut(Notes())
+            return self._cut(self._examples, Notes())
         self._ahead.extend(self._rest)
         return iter(self._ahead)
 
@@ -48,10 +54,6 @@ class ChunkStream:
         """Whether the sentences of the first chunk hold words, and not feature dicts."""
         sentences = (sentence for chunk in self.first(1) for sentence in chunk.inputs)
         return all(isinstance(sentence[0], str | tuple) for sentence in sentences if len(sentence))
-
-    def has_documents(self) -> bool:
-        """Whether the first chunk was cut from raw text."""
-        return any(example.offsets for chunk in self.first(1) for example in chunk.examples)
 
     def __iter__(self) -> Iterator[Chunk]:
         while self._ahead:

@@ -24,7 +24,7 @@ from torchlinear.store.description import Json, Tables
 from torchlinear.store.options import Options
 from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
-from torchlinear.text.documents.tokenizer import DEFAULT_TOKENIZER, tokens_of
+from torchlinear.text.documents.tokenizer import tokens_of
 from torchlinear.text.errors import InputError, naming_data
 from torchlinear.text.examples import Example
 from torchlinear.text.features import Gazetteer
@@ -62,18 +62,17 @@ def set_up(
     start: Options | Parts, examples: Examples, trainer: Trainer, device: torch.device, cache_dir: Folder | None = None
 ) -> Problem:
     """Read the examples once. `start` is a new model's options, or a trained model, which is left as it is."""
-    stream = ChunkStream(examples, (start.options if isinstance(start, Parts) else start).tokenizer)
-    earlier = start if isinstance(start, Parts) else None
+    earlier, options = (start, start.options) if isinstance(start, Parts) else (None, start)
+    stream = ChunkStream(examples, options.tokenizer, choose=earlier is None)
     if isinstance(start, Options):
-        encoding = new_encoding(_with_scheme_for(_with_tokenizer_for(start, stream), stream))
+        encoding = new_encoding(_with_scheme_for(_with_tokenizer(start, stream.tokenizer), stream))
     elif kind_of(start.options).grows:
         encoding = copy.deepcopy(start.encoding)
     else:
         raise ValueError(f"a {start.options.kind!r} model cannot be trained further; fit it on all the data at once")
     with closing(Dataset(examples, cache_dir)) as dataset:
-        has_documents = stream.has_documents()
         _read(stream, encoding, dataset)
-        if has_documents and encoding.code.names == ["O"]:
+        if stream.tokenizer and encoding.code.names == ["O"]:
             raise InputError("there is nothing to train on: the documents have no entity that can be learnt")
         parts = _build(encoding, dataset, earlier).to(device)
     return _share_out(parts, dataset, trainer, in_memory=cache_dir is None)
@@ -122,11 +121,10 @@ def _dev_scores(parts: Parts, chunks: list[Prepared]) -> DevScores:
     return DevScores({"f1": scores["f1"], **scores} if "f1" in scores else scores, {"": report}, {"": shown})
 
 
-def _with_tokenizer_for(options: Options, stream: ChunkStream) -> Options:
+def _with_tokenizer(options: Options, tokenizer: str | None) -> Options:
     """A model of raw text names its tokenizer, and its gazetteers match the tokens that this gives."""
-    if options.tokenizer is None and not stream.has_documents():
+    if tokenizer is None:
         return options
-    tokenizer = options.tokenizer or DEFAULT_TOKENIZER
 
     def fitted(source: object) -> object:
         if isinstance(source, list | tuple):

@@ -41,7 +41,8 @@ class Tagger(Predictor, Tagging):
         hash_size: keep no vocabulary, and hash attributes to this many numbers.
         tag_dictionary: a word that came at least this many times takes only the labels it had in training; 0 is off.
         beam: decode with a beam of this width, not exactly.
-        tokenizer: how raw text is cut: "words" (the default), "whitespace" or "characters".
+        tokenizer: how raw text is cut: "words", "paragraphs", "whitespace" or "characters". By default the training
+            documents choose one of the first two.
         device: where the model trains and predicts.
         metadata: a JSON object to save with the model.
         **settings: options that only some kinds have; docs/tagger.md lists them.

@@ -16,10 +16,11 @@ import regex
 
 from torchlinear.text.errors import InputError, InputTypeError, quote
 
-Tokenizer = Literal["words", "whitespace", "characters"]
+Tokenizer = Literal["words", "paragraphs", "whitespace", "characters"]
 TOKENIZERS = get_args(Tokenizer)
 DEFAULT_TOKENIZER = "words"
 MAX_SENTENCE_TOKENS = 2000  # A longer one is cut, so that memory has a bound whatever the text.
+PARAGRAPH_TOKENS = 500  # For the tokenizer "paragraphs", a stop ends only a sequence of at least this many.
 
 # No pattern below reads further than this from the start of its token.
 _REACH = 4096
@@ -88,10 +89,11 @@ def split(text: str | Iterable[str], tokenizer: str = "words") -> Iterator[Sente
 
     Args:
         text: a string, or its pieces in order.
-        tokenizer: "words"; "characters"; or "whitespace", for text that is already tokenised with a sentence a line.
+        tokenizer: "words"; "paragraphs", which has the same tokens and keeps the sentences of a line together;
+            "characters"; or "whitespace", for text that is already tokenised with a sentence a line.
     """
     tokens = _tokens([text] if isinstance(text, str) else text, _pattern(check_tokenizer(tokenizer)))
-    return _sentences(tokens, by_line=tokenizer == "whitespace")
+    return _sentences(tokens, tokenizer)
 
 
 def tokens_of(text: str, tokenizer: str = "words") -> list[str]:
@@ -111,7 +113,8 @@ def is_blank(character: str) -> bool:
 
 @functools.cache
 def _pattern(tokenizer: str) -> Any:
-    return regex.compile(rf"(?=[^ ])(?:{_PATTERNS[tokenizer]}|\r\n|[{_LINE_BREAKS}])", regex.VERSION1)
+    token = _PATTERNS["words" if tokenizer == "paragraphs" else tokenizer]
+    return regex.compile(rf"(?=[^ ])(?:{token}|\r\n|[{_LINE_BREAKS}])", regex.VERSION1)
 
 
 def _tokens(pieces: Iterable[str], pattern: Any) -> Iterator[_Token]:
@@ -135,7 +138,8 @@ def _tokens(pieces: Iterable[str], pattern: Any) -> Iterator[_Token]:
         text, base, position = text[done:], base + done, 1
 
 
-def _sentences(tokens: Iterable[_Token], *, by_line: bool = False) -> Iterator[Sentence]:
+def _sentences(tokens: Iterable[_Token], tokenizer: str = "words") -> Iterator[Sentence]:
+    by_line, shortest = tokenizer == "whitespace", PARAGRAPH_TOKENS if tokenizer == "paragraphs" else 0
     words: list[str] = []
     offsets: list[tuple[int, int]] = []
     stop, in_line = "", 0  # The stop that ends the sentence so far, if any; and the number of tokens in this line.
@@ -145,7 +149,12 @@ def _sentences(tokens: Iterable[_Token], *, by_line: bool = False) -> Iterator[S
                 ends = True
             elif line_breaks:
                 ends = bool(stop) or not (word[0].islower() or in_line in _WRAPPED_LINE)
-            elif word in _STOPS or word in _WIDE_STOPS or (word in _CLOSERS and _closes(word, start, offsets)):
+            elif (
+                len(words) < shortest
+                or word in _STOPS
+                or word in _WIDE_STOPS
+                or (word in _CLOSERS and _closes(word, start, offsets))
+            ):
                 ends = False
             else:
                 ends = stop in _WIDE_STOPS or (start > offsets[-1][1] and not word[0].islower() and word not in ",;:")
