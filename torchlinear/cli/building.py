@@ -69,7 +69,7 @@ class ModelChoice:
         options |= {"device": device, "metadata": {SCHEMA_KEY: corpus.schema.to_dict()}}
         if self.template is not None:
             options["features"] = Template.read(self.template)
-        elif corpus.schema.kinds and not corpus.schema.takes_text:
+        elif corpus.schema.kinds and not corpus.schema.takes_text and self.preset != "none":
             options["features"] = _table_features(corpus.schema, self.preset)
         elif self.preset is not None:
             options["features"] = self.preset
@@ -103,7 +103,7 @@ def _read_gazetteer(source: str) -> Gazetteer:
 
 
 def make_solver(
-    name: str | None, *, tolerance: float | None, learning_rate: float | None, batch_size: int | None
+    name: str | None, *, tolerance: float | None, learning_rate: float | None = None, batch_size: int | None = None
 ) -> Solver | None:
     """The solver of this name, or None for the model's own."""
     name = name.lower() if name else "lbfgs" if tolerance is not None else None
@@ -118,7 +118,9 @@ def make_solver(
         sizes = {} if batch_size is None else {"batch_size": batch_size}
         return tl.MiniBatch(partial(optimizer, lr=learning_rate or usual_rate), scheduler=_linear_decay, **sizes)  # type: ignore[arg-type]
     if learning_rate is not None or batch_size is not None:
-        raise ValueError(f"--learning-rate and --batch-size need a --solver among {', '.join(_OPTIMIZERS)}")
+        raise ValueError(
+            f"--learning-rate and --batch-size need a --solver among {', '.join(_OPTIMIZERS)}, or an --encoder"
+        )
     if name is None:
         return None
     solver: Solver = getattr(tl, _SOLVERS[name])(**({} if tolerance is None else {"tolerance": tolerance}))

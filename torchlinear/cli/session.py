@@ -69,6 +69,7 @@ def run(job: Job) -> int:
         ranks = Ranks(torch.device("cpu"))
         ranks.on_leader(lambda: _check(job, ranks.size))
         model, corpus = _open(job, device)
+        model.make_trainer(job.solver, **{**job.training, "resume": False})  # Refuses a solver that cannot serve.
         dev = None
         if job.dev is not None:
             given = {name: job.reading[name] for name in ("format", "encoding", "label_column", "header", "decimal")}
@@ -133,7 +134,8 @@ def _check(job: Job, processes: int) -> None:
 
 
 def _check_output(job: Job, output: Path) -> None:
-    sources.check_new_file(output, "the model", "-o", [job.source, job.dev, job.model.template, *job.model.gazetteers])
+    inputs = [job.source, job.dev, job.model.template, job.model.options.get("vectors"), *job.model.gazetteers]
+    sources.check_new_file(output, "the model", "-o", inputs)
     if output.exists() and output.stat().st_size and not is_model(output):
         raise ValueError(f"{output} exists and is not a model, and the model would replace it; choose another -o")
     folders = {"--run-dir": job.run_dir or (Path("runs") if job.logged else None), "--cache-dir": job.cache_dir}
@@ -167,7 +169,7 @@ def _select(
     """Cross-validate one penalty, or search among several. Returns the findings and the penalty to train with."""
     trainer = model.make_trainer(job.solver, **penalty, **{**job.training, "resume": False}, run_dir=None)
     folds = DEFAULT_FOLDS if job.folds is None else job.folds
-    shared: dict[str, Any] = {"folds": folds, "trainer": trainer, "seed": trainer.seed}
+    shared: dict[str, Any] = {"folds": folds, "trainer": trainer, "seed": trainer.seed, "cache_dir": job.cache_dir}
     if len(job.l1) > 1 or len(job.l2) > 1:
         held_out = dev if job.folds is None else None
         found = selection.search(model, examples, l1=job.l1 or [0.0], l2=job.l2 or [0.0], dev=held_out, **shared)

@@ -1,7 +1,7 @@
 """`torchlinear train`: its options. `session` does the work."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -32,6 +32,27 @@ def train(
     as_json: options.Json = False,
     device: options.Device = "cpu",
     kind: Annotated[str | None, option("--model", panel=MODEL, metavar="KIND", help=_KINDS)] = None,
+    encoder: Annotated[
+        str | None,
+        option(
+            "--encoder",
+            panel=MODEL,
+            metavar="NAME",
+            help="A transformer to fine-tune, by its name on the Hugging Face hub or its folder; or bilstm.",
+        ),
+    ] = None,
+    freeze: Annotated[
+        bool, option("--freeze", panel=MODEL, help="Do not fine-tune: use the encoder's vectors beside the features.")
+    ] = False,
+    vectors: Annotated[
+        str | None,
+        option(
+            "--vectors",
+            panel=MODEL,
+            metavar="FILE|NAME",
+            help="Static word vectors: a word2vec, GloVe or fastText text file, or a transformer's input embeddings.",
+        ),
+    ] = None,
     order: Annotated[
         int | None, option("--order", panel=MODEL, metavar="1|2", help="How many previous labels the model sees.")
     ] = None,
@@ -120,10 +141,11 @@ def train(
         float | None, option("--tolerance", panel=TRAINING, metavar="X", help="When lbfgs or gis has converged.")
     ] = None,
     learning_rate: Annotated[
-        float | None, option("--learning-rate", panel=TRAINING, metavar="X", help="For sgd, adam and adagrad.")
+        float | None,
+        option("--learning-rate", panel=TRAINING, metavar="X", help="For a network, sgd, adam and adagrad."),
     ] = None,
     batch_size: Annotated[
-        int | None, option("--batch-size", panel=TRAINING, metavar="N", help="For sgd, adam and adagrad.")
+        int | None, option("--batch-size", panel=TRAINING, metavar="N", help="For a network, sgd, adam and adagrad.")
     ] = None,
     seed: Annotated[int, option("--seed", panel=TRAINING, metavar="N", help="Seeds shuffling. Default: 0.")] = 0,
     run_dir: Annotated[
@@ -139,7 +161,7 @@ def train(
     ] = 60.0,
     cache_dir: Annotated[
         Path | None,
-        option("--cache-dir", panel=RUNNING, metavar="DIR", help="Keep the encoded corpus here, memory-mapped."),
+        option("--cache-dir", panel=RUNNING, metavar="DIR", help="Keep the encoded corpus and frozen vectors here."),
     ] = None,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -165,6 +187,9 @@ def train(
 
     from torchlinear.cli import building, session
 
+    steps: dict[str, Any] = {"learning_rate": learning_rate, "batch_size": batch_size}
+    # With no --solver, these two change the one that a network has by default.
+    own = solver is None and (continue_from is not None or (encoder is not None and not freeze))
     job = session.Job(
         source=source,
         dev=dev,
@@ -189,6 +214,9 @@ def train(
             template=template,
             gazetteers=gazetteers or [],
             options={
+                "encoder": encoder,
+                "freeze": freeze or None,
+                "vectors": vectors,
                 "order": order,
                 "boundaries": boundaries,
                 "scheme": scheme and scheme.lower(),
@@ -203,11 +231,12 @@ def train(
             },
         ),
         continue_from=continue_from,
-        solver=building.make_solver(solver, tolerance=tolerance, learning_rate=learning_rate, batch_size=batch_size),
+        solver=building.make_solver(solver, tolerance=tolerance, **({} if own else steps)),
         l1=building.parse_strengths("--l1", l1),
         l2=building.parse_strengths("--l2", l2),
         folds=folds,
-        training={"max_iter": max_iter, "seed": seed, "resume": resume, "checkpoint_every": checkpoint_every},
+        training={"max_iter": max_iter, "seed": seed, "resume": resume, "checkpoint_every": checkpoint_every}
+        | (steps if own else {}),
         patience=patience,
         run_dir=run_dir,
         logged=not no_run_dir,

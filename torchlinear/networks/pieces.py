@@ -14,6 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchlinear.networks.grouping import by_length
+from torchlinear.text.features.rows import Rows
+
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
@@ -65,17 +68,8 @@ class Pieces:
         return np.diff(self.offsets)
 
     def by_length(self, max_pieces: int, max_sequences: int | None = None) -> list[Integers]:
-        """Group the sequences' numbers into batches of like length, the longest first.
-
-        A batch has at most `max_pieces` with its padding, unless it is a single sequence.
-        """
-        lengths = self.lengths
-        order, batches, first = np.argsort(-lengths, kind="stable"), [], 0
-        while first < len(order):
-            size = max(1, min(max_pieces // max(1, int(lengths[order[first]])), max_sequences or len(order)))
-            batches.append(order[first : first + size])
-            first += size
-        return batches
+        """Group the sequences' numbers as `grouping.by_length` does."""
+        return by_length(self.lengths, max_pieces, max_sequences)
 
     def collate(self, rows: Sequence[int] | Integers, padding_id: int) -> PieceBatch:
         """Return the sequences numbered `rows` as one batch."""
@@ -126,21 +120,32 @@ class WordSplitter:
     def split(self, sequences: Iterable[Sequence[str]]) -> Pieces:
         """Tokenise sequences of words. A whole text may be given as a sequence of one word."""
         stripped = [_stripped(words, number) for number, words in enumerate(sequences)]
+        return self.join(self.by_word(stripped), np.array([len(words) for words in stripped], np.int64))
+
+    def by_word(self, sequences: Sequence[Sequence[str]]) -> Rows:
+        """Return a row of pieces for each of the N words, with no special tokens. No row is empty."""
+        stripped = [_stripped(words, number) for number, words in enumerate(sequences)]
         word_offsets = _offsets([len(words) for words in stripped])
         found, owners = self._tokenise(stripped, word_offsets)
-
         counts = np.bincount(owners, minlength=word_offsets[-1])
-        before = _offsets(np.maximum(counts, 1))  # [N+1], the pieces before each word, special tokens apart
-        specials = (len(self.opening) + len(self.closing)) * np.arange(len(word_offsets))
-        offsets = before[word_offsets] + specials
-        firsts = before[:-1] + np.repeat(specials[:-1], np.diff(word_offsets)) + len(self.opening)
+        before = _offsets(np.maximum(counts, 1))
+        ids = np.full(before[-1], self.unknown_id, dtype=np.int32)
+        ids[np.arange(len(found)) + (before - _offsets(counts))[owners]] = found
+        return Rows(before, ids, None, 0)
 
-        ids = np.full(offsets[-1], self.unknown_id, dtype=np.int32)
-        ids[np.arange(len(found)) + (firsts - _offsets(counts)[:-1])[owners]] = found
+    def join(self, words: Rows, lengths: Integers) -> Pieces:
+        """Return the rows of `by_word` as sequences of `lengths` [S] words, each between its special tokens."""
+        word_offsets = _offsets(lengths)
+        specials = (len(self.opening) + len(self.closing)) * np.arange(len(word_offsets))
+        offsets = words.offsets[word_offsets] + specials
+        shifts = np.repeat(specials[:-1], lengths) + len(self.opening)  # [N], the special tokens before each word
+
+        ids = np.empty(offsets[-1], dtype=np.int32)
+        ids[np.arange(len(words.indices)) + np.repeat(shifts, np.diff(words.offsets))] = words.indices
         ids[offsets[:-1, None] + np.arange(len(self.opening))] = self.opening
         ids[offsets[1:, None] + np.arange(-len(self.closing), 0)] = self.closing
         starts = np.zeros(len(ids), dtype=np.bool_)
-        starts[firsts] = True
+        starts[words.offsets[:-1] + shifts] = True
         return Pieces(ids, starts, offsets)
 
     def _tokenise(self, sequences: list[list[str]], word_offsets: Integers) -> tuple[Integers, Integers]:

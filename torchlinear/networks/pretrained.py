@@ -4,10 +4,15 @@ This module needs the `huggingface` extra, so import it only when an encoder is 
 """
 
 import json
+import logging
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
 try:
     import tokenizers
@@ -40,7 +45,9 @@ def encoder_class(config: transformers.PreTrainedConfig) -> type[transformers.Au
     return transformers.AutoModelForTextEncoding if alone else transformers.AutoModel  # type: ignore[no-any-return]
 
 
-def read_config(name: str | os.PathLike[str], **options: object) -> transformers.PreTrainedConfig:
+def read_config(
+    name: str | os.PathLike[str], role: str = "encoder", **options: object
+) -> transformers.PreTrainedConfig:
     """Return the configuration of the hub model or folder `name`, or say in one line why there is none."""
     try:
         return transformers.AutoConfig.from_pretrained(name, **options)
@@ -49,31 +56,45 @@ def read_config(name: str | os.PathLike[str], **options: object) -> transformers
             cause = "the folder has no config.json; give one that save_pretrained wrote"
         elif isinstance(error, OSError) and not Path(name).is_dir():
             cause = (
-                "it is no folder, and the Hugging Face hub did not give it; check the name (such as "
+                f"it is no {'folder' if role == 'encoder' else 'file or folder'}, and the Hugging Face hub did not give it; check the name (such as "
                 "distilbert/distilbert-base-uncased) and the network, and run `hf auth login` if it is private"
             )
         else:
             cause = _first_line(error)
         kind = OSError if isinstance(error, OSError) else ValueError
-        raise kind(f"cannot load the encoder {os.fspath(name)!r}: {cause}") from error
+        raise kind(f"cannot load the {role} {os.fspath(name)!r}: {cause}") from error
+
+
+def checked_config(name: str | os.PathLike[str], role: str = "encoder") -> transformers.PreTrainedConfig:
+    """Return the configuration of a model that `load` can use. `role` is what an error calls the model."""
+    config = read_config(name, role, trust_remote_code=False)
+    _check_kind(config.model_type)
+    if config.is_encoder_decoder and encoder_class(config) is transformers.AutoModel:
+        raise ValueError(f"{config.model_type} has no encoder that loads alone; use a model such as BERT or T5")
+    return config
 
 
 def load(name: str | os.PathLike[str]) -> tuple[transformers.PreTrainedModel, WordSplitter]:
     """Return the float32 encoder, in eval mode, and the splitter of a hub model or folder. None of its code is run."""
-    config = read_config(name, trust_remote_code=False)
-    _check_kind(config.model_type)
-    if config.is_encoder_decoder and encoder_class(config) is transformers.AutoModel:
-        raise ValueError(f"{config.model_type} has no encoder that loads alone; use a model such as BERT or T5")
+    config = checked_config(name)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what transformers makes up when files are missing
             raise OSError("it has no tokenizer; save that in the same folder, with tokenizer.save_pretrained")
-        encoder = encoder_class(config).from_pretrained(
-            name, config=config, dtype=torch.float32, trust_remote_code=False
-        )
-    except (OSError, ValueError) as error:
+        with _without_load_report(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # for weights that it lacks, so that loading always gives the same
+            encoder, report = encoder_class(config).from_pretrained(
+                name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise OSError(f"cannot load the encoder {os.fspath(name)!r}: {_first_line(error)}") from error
-    return encoder, WordSplitter.of(tokenizer)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+        warnings.warn(
+            f"{os.fspath(name)} lacks {len(missing)} weights, such as {missing[0]}; they are random", stacklevel=2
+        )
+    splitter = WordSplitter.of(tokenizer)
+    _check_pieces(encoder, splitter)
+    return encoder, splitter
 
 
 def describe(encoder: transformers.PreTrainedModel, splitter: WordSplitter) -> str:
@@ -88,21 +109,48 @@ def describe(encoder: transformers.PreTrainedModel, splitter: WordSplitter) -> s
     return json.dumps(description, ensure_ascii=False)
 
 
-def rebuild(description: str) -> tuple[transformers.PreTrainedModel, WordSplitter]:
+def rebuild(description: str, most_layers: int = 1000) -> tuple[transformers.PreTrainedModel, WordSplitter]:
     """Undo `describe`, with no network. The encoder's weights are uninitialised: load its state dict next."""
     try:
         stored = json.loads(description, object_hook=_plain_settings)
         _check_kind(stored["config"]["model_type"])
         config = transformers.AutoConfig.for_model(**stored["config"])
+        if (depth := config.get_text_config().num_hidden_layers) > most_layers:
+            raise ValueError(f"it describes {depth:,} layers, more than it holds")
         with no_init_weights():
             encoder = encoder_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
         tokenizer = tokenizers.Tokenizer.from_str(stored["tokenizer"])
         tokenizer.encode_special_tokens = stored["split_special_tokens"]
         splitter = WordSplitter(tokenizer, int(stored["unknown_id"]), int(stored["padding_id"]))
+        _check_pieces(encoder, splitter)
     except Exception as error:  # tokenizers raises nothing narrower
         raise ValueError(f"the stored encoder cannot be rebuilt: {_first_line(error)}") from error
     encoder.tie_weights()
     return encoder.eval(), splitter
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers would list the weights of the pretraining head, which an encoder is meant to leave behind."""
+    logger = logging.getLogger("transformers.modeling_utils")
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage() or "MISMATCH" in record.getMessage()
+
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
+
+
+def _check_pieces(encoder: transformers.PreTrainedModel, splitter: WordSplitter) -> None:
+    pieces, rows = (
+        splitter.tokenizer.get_vocab_size(with_added_tokens=False),
+        len(encoder.get_input_embeddings().weight),
+    )
+    if pieces > rows:
+        raise ValueError(f"the tokenizer has {pieces:,} pieces and the encoder {rows:,}; they are not of one model")
 
 
 def _check_kind(model_type: str) -> None:

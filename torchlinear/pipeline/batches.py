@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchlinear.inference.layout import Layout
+from torchlinear.networks.grouping import by_length
 from torchlinear.pipeline.blocks import Array, Block
 from torchlinear.pipeline.dataset import Origins
 from torchlinear.pipeline.parts import Parts
@@ -16,6 +17,8 @@ from torchlinear.training.batches import Batch
 # A batch of full-batch training holds about this many scores, and at most this many features.
 BATCH_SCORES = 1 << 23
 BATCH_ENTRIES = 1 << 23
+# A network's mini-batch has fewer sequences if they take more positions than this, to bound its memory.
+_LONG = 256
 
 
 def shard(blocks: Sequence[Block], rank: int, ranks: int) -> list[Block]:
@@ -39,8 +42,8 @@ class Batches(Sequence[Batch]):
 
     Args:
         first: the number in the corpus of the blocks' first sequence.
-        batch_size: the sequences of a batch, which are drawn from all the blocks in an order that `seed` fixes. With
-            None, a batch is a large run of consecutive sequences.
+        batch_size: the sequences of a batch, which are drawn from all the blocks in an order that `seed` fixes, or
+            for a network by their length. With None, a batch is a large run of consecutive sequences.
         in_memory: build the batches once and keep them on the model's device. Otherwise each is built when it is
             used, so that nothing but the blocks takes memory.
     """
@@ -70,6 +73,10 @@ class Batches(Sequence[Batch]):
         if batch_size is None:
             marks = np.linspace(0, costs.sum(), int(costs.sum()) + 2)[1:-1]
             self._bounds = np.unique([0, *np.searchsorted(costs[self._order].cumsum(), marks), count])
+        elif sizes := [size for block in blocks if (size := parts.encoding.padded_sizes(block)) is not None]:
+            groups = by_length(np.concatenate(sizes)[self._order], batch_size * _LONG, batch_size)
+            self._order = self._order[np.concatenate(groups)]
+            self._bounds = offsets_of(np.array(list(map(len, groups)), np.int64))
         else:
             self._bounds = np.append(np.arange(0, count, batch_size), count)
         self._built: list[Batch] | None = None

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from torchlinear.pipeline import inspection, kinds
 from torchlinear.pipeline.inspection import Explanation
-from torchlinear.pipeline.predictor import Dev, Predictor
+from torchlinear.pipeline.predictor import AUTO, Dev, Predictor
 from torchlinear.runtime.classifying import Candidates, Classifying
 from torchlinear.text.features import FeatureSpec
 from torchlinear.text.streams import Examples
@@ -31,6 +32,11 @@ class Classifier(Predictor, Classifying):
         reference: a label whose score is fixed at 0, so that other weights are log-odds against it.
         joint_features: instead of `features`, a function of an example and a candidate label that returns a dict or
             list of features. Each has one weight, whatever the label.
+        encoder: a pretrained transformer, by its name on the Hugging Face hub or its folder; "bilstm"; or a module of
+            your own. It is trained with the head, and has no named features beside it unless `features` is given.
+        freeze: do not train the transformer, but compute its vectors once and use them beside the features.
+        vectors: static word vectors to use beside the features: a word2vec, GloVe or fastText text file, or the name
+            of a pretrained model, for its input embeddings.
         device: where the model trains and predicts.
         metadata: a JSON object to save with the model.
         **settings: options that only one kind has; docs/classifier.md lists them.
@@ -43,17 +49,26 @@ class Classifier(Predictor, Classifying):
         self,
         kind: str = "maxent",
         *,
-        features: FeatureSpec = "auto",
+        features: FeatureSpec = AUTO,
         pairs: str | None = None,
         min_count: int | None = None,
         hash_size: int | None = None,
         reference: str | None = None,
         joint_features: Callable[[Any, str], Any] | None = None,
+        encoder: str | os.PathLike[str] | nn.Module | None = None,
+        freeze: bool = False,
+        vectors: str | os.PathLike[str] | None = None,
         device: torch.device | str = "cpu",
         metadata: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        given = {"features": features, "pairs": pairs, "min_count": min_count, "hash_size": hash_size}
+        given: dict[str, object] = {
+            "features": features,
+            "pairs": pairs,
+            "min_count": min_count,
+            "hash_size": hash_size,
+        }
+        given |= {"encoder": encoder, "freeze": freeze, "vectors": vectors}
         given |= {"reference": reference, **settings}
         if joint_features is not None and kind == "maxent":
             if not callable(joint_features):

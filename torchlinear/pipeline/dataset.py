@@ -50,6 +50,10 @@ class ChunkStream:
         self._ahead.extend(self._rest)
         return iter(self._ahead)
 
+    def count(self) -> int:
+        """The number of examples, from a `preview`."""
+        return sum(len(chunk.examples) for chunk in self.preview())
+
     def has_words(self) -> bool:
         """Whether the sentences of the first chunk hold words, and not feature dicts."""
         sentences = (sentence for chunk in self.first(1) for sentence in chunk.inputs)

@@ -11,10 +11,10 @@ from functools import partial
 
 import torch
 
-from torchlinear.pipeline import storing
+from torchlinear.pipeline import fine_tuning, storing
 from torchlinear.pipeline.batches import Batches, shard
 from torchlinear.pipeline.dataset import ChunkStream, Dataset
-from torchlinear.pipeline.encodings.base import Encoding
+from torchlinear.pipeline.encodings.base import Encoding, Pass
 from torchlinear.pipeline.growth import copy_weights
 from torchlinear.pipeline.kinds import kind_of
 from torchlinear.pipeline.parts import Parts
@@ -32,6 +32,7 @@ from torchlinear.text.lexicon import Lexicon, words_of
 from torchlinear.text.streams import Examples
 from torchlinear.training.batches import checksum_of
 from torchlinear.training.distributed import Ranks
+from torchlinear.training.randomness import Randomness
 from torchlinear.training.result import Result
 from torchlinear.training.scoring import DevScores, TaggedExample
 from torchlinear.training.trainer import Trainer
@@ -56,6 +57,8 @@ class Problem:
     batches: Batches
     tokens: int
     identity: Json
+    ranks: Ranks
+    cache_dir: Folder | None
 
 
 def set_up(
@@ -70,12 +73,16 @@ def set_up(
         encoding = copy.deepcopy(start.encoding)
     else:
         raise ValueError(f"a {start.options.kind!r} model cannot be trained further; fit it on all the data at once")
+    encoding.to(device)
+    ranks = Ranks(device, together=trainer.distributed)
     with closing(Dataset(examples, cache_dir)) as dataset:
-        _read(stream, encoding, dataset)
+        with encoding.passing(Pass("the training data", stream.count, ranks, trainer.progress, cache_dir)):
+            _read(stream, encoding, dataset)
         if stream.tokenizer and encoding.code.names == ["O"]:
             raise InputError("there is nothing to train on: the documents have no entity that can be learnt")
-        parts = _build(encoding, dataset, earlier).to(device)
-    return _share_out(parts, dataset, trainer, in_memory=cache_dir is None)
+        with Randomness(torch.device("cpu")).seeded(trainer.seed):  # A network starts with random weights.
+            parts = _build(encoding, dataset, earlier).to(device)
+    return _share_out(parts, dataset, trainer, ranks, cache_dir)
 
 
 def train(problem: Problem, trainer: Trainer, dev: list[Example] | Callable[[], Scores] | None = None) -> Result:
@@ -83,12 +90,14 @@ def train(problem: Problem, trainer: Trainer, dev: list[Example] | Callable[[], 
     parts, identity = problem.parts, dict(problem.identity)
     if isinstance(dev, list):
         with naming_data(DEV_DATA):
-            chunks = list(prepare_all(parts, dev))
+            chunks = prepare_held_out(problem, trainer, dev)
         labels = [example.label for each in chunks for example in each.chunk.examples]
         identity["dev"] = checksum_of(([each.inputs.columns for each in chunks], labels), 0)
-        dev = partial(_dev_scores, parts, chunks)
+        first = Chunk(chunks[0].chunk.examples[:_EXAMPLES_SHOWN], sequences=True) if parts.lexicon.words else None
+        dev = partial(_dev_scores, parts, chunks, None if first is None else prepare(parts, first))
     scorer = None if dev is None else lambda model: dev()
     names = parts.code.state_names
+    trainer = fine_tuning.fit_to(trainer, parts.model, max(problem.ranks.gather(len(problem.batches))))
     result = trainer.fit(parts.model, problem.batches, score=scorer, label_names=names, metadata=identity)
     # It holds no time or path, so that the same run always writes the same file.
     parts.training = {
@@ -103,20 +112,26 @@ def train(problem: Problem, trainer: Trainer, dev: list[Example] | Callable[[], 
     return result
 
 
+def prepare_held_out(problem: Problem, trainer: Trainer, examples: list[Example]) -> list[Prepared]:
+    """Encode data that the model is to be scored on again and again."""
+    work = Pass(DEV_DATA, examples.__len__, problem.ranks, trainer.progress, problem.cache_dir)
+    with problem.parts.encoding.passing(work):
+        return list(prepare_all(problem.parts, examples))
+
+
 def new_encoding(options: Options) -> Encoding:
     """An encoding that has seen no data. Making it checks the features."""
     return kind_of(options).encoding(options, label_code(options), Lexicon())
 
 
-def _dev_scores(parts: Parts, chunks: list[Prepared]) -> DevScores:
+def _dev_scores(parts: Parts, chunks: list[Prepared], to_show: Prepared | None) -> DevScores:
     """The scores, with the one that chooses the best weights first."""
     with naming_data(DEV_DATA):
         report = score(parts, chunks, scheme=parts.code.data_scheme)
     scores = {name: value for name, value in main_scores(parts, report).items() if isinstance(value, float)}
     shown = []
-    if parts.lexicon.words:
-        first = Chunk(chunks[0].chunk.examples[:_EXAMPLES_SHOWN], sequences=True)
-        for example, labels in zip(first.examples, best_labels(parts, prepare(parts, first))):
+    if to_show is not None:
+        for example, labels in zip(to_show.chunk.examples, best_labels(parts, to_show)):
             shown.append(TaggedExample(list(map(str, words_of([example.input]))), example.label, labels))
     return DevScores({"f1": scores["f1"], **scores} if "f1" in scores else scores, {"": report}, {"": shown})
 
@@ -172,8 +187,7 @@ def _build(encoding: Encoding, dataset: Dataset, earlier: Parts | None) -> Parts
     return Parts(encoding, head, model)
 
 
-def _share_out(parts: Parts, dataset: Dataset, trainer: Trainer, *, in_memory: bool) -> Problem:
-    ranks = Ranks(parts.device, together=trainer.distributed)
+def _share_out(parts: Parts, dataset: Dataset, trainer: Trainer, ranks: Ranks, cache_dir: Folder | None) -> Problem:
     identity = {"kind": parts.options.kind, **storing.stored_options(parts.options)}
     if ranks.size > 1 or trainer.run_dir is not None:
         identity["vocabulary"] = storing.vocabulary_checksum(parts)
@@ -189,6 +203,6 @@ def _share_out(parts: Parts, dataset: Dataset, trainer: Trainer, *, in_memory: b
         first=sum(sizes[: ranks.rank]),
         batch_size=trainer.solver.batch_size,
         seed=trainer.seed,
-        in_memory=in_memory,
+        in_memory=cache_dir is None,
     )
-    return Problem(parts, batches, dataset.tokens, identity)
+    return Problem(parts, batches, dataset.tokens, identity, ranks, cache_dir)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from torchlinear.models.base import count_weights
+from torchlinear.models.calling import call_encoder
+from torchlinear.models.encoders import Sum
 from torchlinear.models.sparse import SparseLinear
 from torchlinear.models.transitions import Transitions
 from torchlinear.pipeline.batches import Batches
@@ -62,9 +64,10 @@ class FeatureExpectations(NamedTuple):
 
 def sizes(parts: Parts) -> dict[str, int]:
     """The numbers of weights, of those that are not 0, of known words and, if it has them, of attributes."""
+    weights = [value for value in parts.model.parameters() if value.requires_grad or not parts.options.encoder]
     found = {
         "weights": count_weights(parts.model),
-        "nonzero_weights": sum(int(value.count_nonzero()) for value in parts.model.parameters()),
+        "nonzero_weights": sum(int(value.count_nonzero()) for value in weights),
         "words": len(parts.lexicon.words),
     }
     if parts.featurizer is not None:
@@ -136,10 +139,10 @@ def transition_weights(parts: Parts) -> dict[tuple[str, ...], float]:
 
 def contributions(parts: Parts, item: object, path: Sequence[int]) -> list[list[Contribution]]:
     """For each token of a sentence (or for one example), the terms of the score of its label in `path`."""
-    featurizer, encoders = _named_features(parts)
-    count = len(parts.code.names)
-    found: list[list[Contribution]] = [[] for _ in path]
+    count, found = len(parts.code.names), _unnamed_terms(parts, item, path)
+    featurizer, encoders = _named_features(parts) if parts.featurizer or not parts.options.encoder else (None, [])
     for number, (encoder, rows) in enumerate(zip(encoders, _observed(parts, item))):
+        assert featurizer is not None
         tokens = featurizer.explain(item, paired=number == 1)
         for terms, token, observed, label, previous in zip(found, tokens, rows, path, [count, *path]):
             output = previous * count + label if encoder.paired else label
@@ -160,16 +163,30 @@ def contributions(parts: Parts, item: object, path: Sequence[int]) -> list[list[
     return [sorted((term for term in terms if term.weight), key=lambda t: -abs(t.value * t.weight)) for terms in found]
 
 
+@torch.inference_mode()
+def _unnamed_terms(parts: Parts, item: object, path: Sequence[int]) -> list[list[Contribution]]:
+    """For each token, all that vectors or an encoder add to the score of its label, as "<vectors>" and "<encoder>"."""
+    found: list[list[Contribution]] = [[] for _ in path]
+    if isinstance(scorer := getattr(parts.model, "encoder", None), Sum) and parts.encoding.terms[-1].title:
+        inputs = parts.encode(Chunk([Example(item)], sequences=parts.options.sequences))[0]
+        for term, (module, own) in zip(parts.encoding.terms, scorer.pair_up(inputs)):  # type: ignore[arg-type]
+            for terms, scores, label in zip(found, call_encoder(module, own) if term.title else (), path):
+                terms.append(Contribution(f"<{term.title}>", 1.0, float(scores[label])))
+    return found
+
+
 def _observed(parts: Parts, item: object) -> list[list[bool]]:
     """For each column, which tokens the model sees features of: CMM+ hides some."""
     if not parts.options.sequences:
         return [[True]]
-    columns = parts.encoding.encode(Chunk([Example(item)], sequences=True))
+    columns = parts.encoding.terms[0].encode(Chunk([Example(item)], sequences=True))
     return [(np.diff(columns[name].offsets) > 0).tolist() for name in ("features", "paired") if name in columns]
 
 
 def _named_features(parts: Parts) -> tuple[Featurizer, list[SparseLinear]]:
     encoders = [module for module in parts.model.modules() if isinstance(module, SparseLinear)]
+    if parts.featurizer is None and parts.options.encoder is not None:
+        raise ValueError("this model has only its encoder, and no named features")
     if parts.featurizer is None or not encoders:
         raise ValueError(f"a {parts.options.kind!r} model has probabilities, not weights of named features")
     return parts.featurizer, encoders

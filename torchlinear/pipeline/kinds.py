@@ -1,7 +1,8 @@
 """The kinds of tagger and classifier. Each is a row: an encoding, a head, and defaults."""
 
+import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,10 +13,12 @@ from torchlinear.pipeline.encodings.base import Encoding
 from torchlinear.pipeline.encodings.events import EventEncoding
 from torchlinear.pipeline.encodings.joint import JointEncoding
 from torchlinear.pipeline.encodings.sparse import AmbiguousWordsEncoding, RepeatedWordsEncoding, SparseEncoding
+from torchlinear.pipeline.encodings.sum import SumEncoding
 from torchlinear.pipeline.encodings.words import WordEncoding
-from torchlinear.store.options import Options, Task
+from torchlinear.pipeline.fine_tuning import AdamW
+from torchlinear.store.options import BILSTM, MODULE, NO_FEATURES, Options, Task
 from torchlinear.text.features import Preset, WordNgrams
-from torchlinear.training.solvers.base import Solver
+from torchlinear.training.solvers.base import Solver, SteppingSolver
 from torchlinear.training.solvers.counting import Counting
 from torchlinear.training.solvers.lbfgs import LBFGS, for_default_penalty
 from torchlinear.training.solvers.minibatch import MiniBatch
@@ -46,6 +49,11 @@ class Kind:
         """The trainer, with this kind's choices for what it leaves open."""
         all_defaults = self.solver is LBFGS and trainer.l1 is None and trainer.l2 is None
         solver = for_default_penalty() if all_defaults else self.solver()
+        if (given := trainer.solver) is not None and self.encoding is SumEncoding:
+            has_network = isinstance(solver, AdamW)
+            if not (isinstance(given, SteppingSolver) if has_network else given.calls_loss):
+                what = "a network; use MiniBatch" if has_network else "vectors; use LBFGS or MiniBatch"
+                raise ValueError(f"{type(given).__name__} cannot train {what}, or leave the solver out")
         return trainer.with_defaults(solver=solver, l2=self.l2, max_iter=self.max_iter)
 
 
@@ -70,13 +78,14 @@ _NON_MARKOV = _TAGGER | {"boundaries": True, "beam": 8, "early_update": True}
 _EVENTS = _VOCABULARY | {"features": "auto", "event_model": "auto", "smoothing": 1.0}
 _EVENT_HMM = _EVENTS | _SPANS | {"gazetteers": None, "order": 1, "transition_smoothing": "witten-bell"}
 _UNKNOWN_WORDS = ("unknown", "rare_count", "max_suffix", "suffix_smoothing", "smoothing", "transition_smoothing")
+_NETWORKS: _Defaults = {"encoder": None, "freeze": False, "vectors": None}
 _counted = partial(Kind, solver=Counting, grows=False)
 
 TAGGERS = {
-    "crf": Kind(SparseEncoding, heads.CRFHead, _CRF, l2=0.4, scheme_for_words="bioes"),
+    "crf": Kind(SparseEncoding, heads.CRFHead, _CRF | _NETWORKS, l2=0.4, scheme_for_words="bioes"),
     # This MEMM has the defaults that scored best on dev data. The next ones keep to their papers.
-    "memm": Kind(SparseEncoding, heads.MEMMHead, _MEMM, scheme_for_words="bioes"),
-    "maxent": Kind(SparseEncoding, heads.SoftmaxHead, _TAGGER),
+    "memm": Kind(SparseEncoding, heads.MEMMHead, _MEMM | _NETWORKS, scheme_for_words="bioes"),
+    "maxent": Kind(SparseEncoding, heads.SoftmaxHead, _TAGGER | _NETWORKS),
     # McCallum, Freitag and Pereira (2000): every feature of a line is joined with the previous state.
     "mccallum": Kind(SparseEncoding, heads.MEMMHead, _MEMM | {"features": "lines", "paired": True}),
     # Ratnaparkhi (1996): two previous tags, five words, the spelling of rare words, and a tag dictionary.
@@ -92,11 +101,17 @@ TAGGERS = {
 }
 
 CLASSIFIERS = {
-    "maxent": Kind(SparseEncoding, heads.ClassifierHead, _LINEAR | {"pairs": "all", "reference": None}),
+    "maxent": Kind(SparseEncoding, heads.ClassifierHead, _LINEAR | _NETWORKS | {"pairs": "all", "reference": None}),
     "naive_bayes": _counted(EventEncoding, heads.NaiveBayesHead, _EVENTS),
 }
 # What "maxent" is when it is given `joint_features`.
 _JOINT = Kind(JointEncoding, heads.RankingHead, _VOCABULARY | {"joint_features": None})
+
+_FINE_TUNING = partial(AdamW, rate=1e-3, epochs=2, batch_size=16)
+_NEW_NETWORKS = {
+    BILSTM: partial(AdamW, rate=5e-3, epochs=8, batch_size=32),
+    MODULE: partial(AdamW, rate=2e-3, epochs=8, batch_size=32),
+}
 
 
 def kind_of(options: Options) -> Kind:
@@ -105,7 +120,19 @@ def kind_of(options: Options) -> Kind:
     if not isinstance(options.kind, str) or options.kind not in table:
         raise ValueError(f"kind must be one of {', '.join(table)}, got {options.kind!r}")
     is_joint = options.joint_features is not None and table[options.kind] is CLASSIFIERS["maxent"]
-    return _JOINT if is_joint else table[options.kind]
+    kind = _JOINT if is_joint else table[options.kind]
+    has_vectors = options.encoder is not None or options.vectors is not None or options.freeze
+    return _with_vectors(kind, options) if has_vectors and "encoder" in kind.defaults else kind
+
+
+def _with_vectors(kind: Kind, options: Options) -> Kind:
+    """What an `encoder` or `vectors` make of a row. With a network to train, it is no longer convex."""
+    if not options.trains_network:
+        return replace(kind, encoding=SumEncoding)
+    defaults = {**kind.defaults, "features": NO_FEATURES, "module": None}
+    defaults |= {"transition_pairs": "all"} if kind.head.learns_pairs else {}
+    solver = _NEW_NETWORKS.get(str(options.encoder), _FINE_TUNING)
+    return Kind(SumEncoding, kind.head, defaults, solver, l2=0.0, scheme_for_words=kind.scheme_for_words and "bio")
 
 
 def resolve(task: Task, name: str, given: Mapping[str, object]) -> Options:
@@ -114,7 +141,10 @@ def resolve(task: Task, name: str, given: Mapping[str, object]) -> Options:
     An option that the kind lacks is refused, unless it asks for what the kind does anyway.
     """
     plain = Options(task, name)
-    kind = kind_of(plain.replace(joint_features=given.get("joint_features")))
+    if not isinstance(given.get("encoder"), str | os.PathLike | None):
+        given = {**given, "encoder": MODULE, "module": given["encoder"]}
+    choosing = {name: given[name] for name in ("joint_features", *_NETWORKS) if name in given}
+    kind = kind_of(plain.replace(**choosing))
     for option, value in given.items():
         if option not in kind.defaults and (option not in plain.settings or value != plain.settings[option]):
             raise ValueError(f"{name!r} has no option {option!r}; it has {', '.join(sorted(kind.defaults))}")

@@ -22,7 +22,8 @@ def load(path: model_file.Source, *, functions: Functions = (), device: torch.de
 
     Args:
         path: the model file, or its content as bytes. A binary CRFsuite model is imported.
-        functions: the feature functions that the model was trained with, if any. The file holds only their names.
+        functions: the feature functions that the model was trained with, and the module that was its `encoder`, if
+            any. The file holds their names and the module's weights, but no code.
         device: where to put the model.
 
     Raises:

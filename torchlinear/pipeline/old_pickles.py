@@ -12,6 +12,7 @@ from typing import Any
 from torchlinear.models.sparse import SparseLinear
 from torchlinear.pipeline import storing
 from torchlinear.pipeline.kinds import kind_of
+from torchlinear.pipeline.weights import weight_arrays
 from torchlinear.store import model_file
 from torchlinear.store.description import ENCODING, Description, StoredModel, with_prefix
 from torchlinear.store.options import Options, Task
@@ -69,5 +70,5 @@ def _file(adapter: Any, task: Task, training: dict[str, Any]) -> tuple[bytes, li
         task, training, {}, options.kind, stored, adapter.labels, adapter.data_scheme, names, encoding
     )
     arrays = with_prefix(ENCODING, arrays) | with_prefix("lexicon", Lexicon.state(adapter.lexicon))
-    arrays |= storing.weight_arrays(adapter.model.state_dict())
+    arrays |= weight_arrays(adapter.model.state_dict())
     return model_file.to_bytes(StoredModel(description, arrays)), functions

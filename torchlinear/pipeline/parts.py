@@ -67,7 +67,7 @@ class Parts:
     @property
     def featurizer(self) -> Featurizer | None:
         """The named features and their vocabulary, if the encoding has any."""
-        return self.encoding.featurizer if isinstance(self.encoding, FeatureEncoding) else None
+        return next((term.featurizer for term in self.encoding.terms if isinstance(term, FeatureEncoding)), None)
 
     @property
     def scores_per_token(self) -> int:
@@ -77,6 +77,7 @@ class Parts:
     def to(self, device: torch.device) -> "Parts":
         """Move the model to a device."""
         self.model.to(device)
+        self.encoding.to(device)
         self.device = device
         return self
 

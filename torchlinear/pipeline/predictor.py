@@ -12,6 +12,7 @@ from torch import nn
 
 from torchlinear.models.base import count_weights
 from torchlinear.pipeline import fitting, inspection, old_pickles, storing
+from torchlinear.pipeline.fine_tuning import AdamW
 from torchlinear.pipeline.kinds import kind_of, resolve
 from torchlinear.pipeline.parts import Parts
 from torchlinear.store import model_file
@@ -25,6 +26,14 @@ from torchlinear.training.solvers.base import Solver
 from torchlinear.training.trainer import Trainer
 
 Dev = tuple[Any, ...] | Iterable[Document] | Callable[[Any], dict[str, float]]
+
+
+class _Default(str):
+    """Tells an argument that was left out from the same string given."""
+
+
+# Left out, `features` are the kind's own: none, if there is a network to train. Given, "auto" adds them to a network.
+AUTO = _Default("auto")
 
 
 class Predictor:
@@ -41,15 +50,18 @@ class Predictor:
     def __init__(
         self, kind: str, given: Mapping[str, object], device: torch.device | str, metadata: Mapping[str, Any] | None
     ) -> None:
-        unset = {name for name, value in given.items() if value is None or (name == "features" and value == "auto")}
+        unset = {name for name, value in given.items() if value is None or value is AUTO}
+        if given["features"] == "auto" and (given["encoder"] is None or given["freeze"]):
+            unset.add("features")
         self._options = resolve(self._task, kind, {name: given[name] for name in given if name not in unset})
-        if unset >= {"features", "scheme", "constraints"} and not self._options.tag_dictionary:
+        plain = "features" in unset or given["encoder"] is not None
+        if plain and unset >= {"scheme", "constraints"} and not self._options.tag_dictionary:
             self._options = self._options.replace(scheme_for_words=kind_of(self._options).scheme_for_words)
         self.metadata = _checked_metadata(dict(metadata or {}))
         self.device = _checked_device(device)
         self.result: Result | None = None
         self._parts: Parts | None = None
-        fitting.new_encoding(self._options)  # Checks the features before any data is read.
+        fitting.new_encoding(self._options).check()
 
     @classmethod
     def _of(cls, parts: Parts, metadata: dict[str, Any]) -> Self:
@@ -95,9 +107,25 @@ class Predictor:
             self._parts.to(self.device)
         return self
 
-    def make_trainer(self, solver: Solver | None = None, **options: Any) -> Trainer:
-        """A `Trainer` with these arguments, and this kind's solver and penalty where they are not given."""
-        return kind_of(self._options).complete(Trainer(solver, **options))
+    def make_trainer(
+        self,
+        solver: Solver | None = None,
+        *,
+        learning_rate: float | None = None,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> Trainer:
+        """A `Trainer` with these arguments, and this kind's solver and penalty where they are not given.
+
+        `learning_rate` and `batch_size` change those of a network's default solver. The rate is that of the pretrained
+        weights, if there are any.
+        """
+        trainer = kind_of(self._options).complete(Trainer(solver, **options))
+        if learning_rate is None and batch_size is None:
+            return trainer
+        if not isinstance(trainer.solver, AdamW):
+            raise ValueError("learning_rate and batch_size are for a network's default solver; give them to MiniBatch")
+        return trainer.replace(solver=trainer.solver.changed(learning_rate, batch_size))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one safetensors file, for `torchlinear.load`. A failure leaves an older file as it was.

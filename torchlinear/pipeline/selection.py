@@ -4,6 +4,7 @@ A search encodes each fold once and goes from the strongest penalty to the weake
 of the one before (Friedman, Hastie and Tibshirani 2010, "Regularization paths for generalized linear models").
 """
 
+import copy
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from torchlinear.pipeline.classifier import Classifier
 from torchlinear.pipeline.inspection import sizes
 from torchlinear.pipeline.kinds import kind_of
 from torchlinear.pipeline.tagger import Tagger
-from torchlinear.runtime.prediction import evaluate, prepare_all
+from torchlinear.runtime.prediction import evaluate
 from torchlinear.text.examples import Example
 from torchlinear.text.streams import Examples
 from torchlinear.training.trainer import Trainer
@@ -51,14 +52,16 @@ def cross_validate(
     trainer: Trainer | None = None,
     weights: Iterable[float] | None = None,
     seed: int = 0,
+    cache_dir: fitting.Folder | None = None,
 ) -> list[dict[str, Any]]:
     """What `evaluate` gives on each fold, for a copy of `estimator` trained on the others.
 
     The data is shuffled by `seed`, and a classifier's labels are spread evenly. `weights` count in training only.
+    With a `cache_dir`, a frozen encoder runs once and not once a fold.
     """
     items = _read(estimator, inputs, labels, weights)
     splits = _folds(estimator, items, folds, seed)
-    return [next(_runs(estimator, train, test, trainer, [{}]))[0] for train, test in splits]
+    return [next(_runs(estimator, train, test, trainer, [{}], cache_dir))[0] for train, test in splits]
 
 
 def search(
@@ -73,12 +76,13 @@ def search(
     trainer: Trainer | None = None,
     weights: Iterable[float] | None = None,
     seed: int = 0,
+    cache_dir: fitting.Folder | None = None,
 ) -> SearchResult:
     """Score every pair of `l1` and `l2` on `dev`, or by cross-validation. `estimator` itself is not trained."""
     grid = [{"l1": a, "l2": b} for a, b in product(_strengths("l1", l1), _strengths("l2", l2))]
     items = _read(estimator, inputs, labels, weights)
     splits = _folds(estimator, items, folds, seed) if dev is None else [(items, _read(estimator, *dev, None))]
-    by_fold = [[a | b for a, b in _runs(estimator, train, test, trainer, grid)] for train, test in splits]
+    by_fold = [[a | b for a, b in _runs(estimator, train, test, trainer, grid, cache_dir)] for train, test in splits]
     rows = [point | _means(scores) for point, scores in zip(grid, zip(*by_fold))]
     metric = "f1" if all("f1" in row for row in rows) else "accuracy"
     best = max(rows, key=lambda row: row[metric])
@@ -118,13 +122,18 @@ def _runs(
     test: _Examples,
     trainer: Trainer | None,
     grid: list[dict[str, float]],
+    cache_dir: fitting.Folder | None,
 ) -> Iterator[tuple[dict[str, Any], dict[str, float]]]:
     """For each change to the trainer in turn, the scores on `test` and the size of the run."""
     quiet = kind_of(estimator.options).complete(trainer or Trainer()).replace(run_dir=None, resume=False)
     examples = Examples(train, sequences=estimator.options.sequences)
-    problem = fitting.set_up(estimator._options, examples, quiet, estimator.device)
-    chunks = list(prepare_all(problem.parts, test))
+    problem = fitting.set_up(estimator._options, examples, quiet, estimator.device, cache_dir)
+    chunks = fitting.prepare_held_out(problem, quiet, test)
+    # A network has many optima, so a run that started from another's weights would say little about its own penalty.
+    initial = copy.deepcopy(problem.parts.model.state_dict()) if grid[1:] and estimator.options.trains_network else None
     for changes in grid:
+        if initial is not None:
+            problem.parts.model.load_state_dict(initial)
         result = fitting.train(problem, quiet.replace(**changes))
         if result.signal == signal.SIGINT:
             raise KeyboardInterrupt

@@ -3,10 +3,9 @@
 import json
 from collections.abc import Sequence
 
-import torch
-
 from torchlinear.pipeline.kinds import kind_of, resolve
 from torchlinear.pipeline.parts import Parts
+from torchlinear.pipeline.weights import is_unsound, load_weights, weight_arrays
 from torchlinear.runtime.prediction import label_code
 from torchlinear.store import model_file
 from torchlinear.store.description import ENCODING, Arrays, Description, Json, StoredModel, Tables, with_prefix
@@ -47,15 +46,9 @@ def store(parts: Parts, metadata: Json) -> StoredModel:
     )
     weights = parts.model.state_dict()
     for name, tensor in weights.items():
-        if _is_unsound(tensor, parts):
+        if is_unsound(tensor, generative=parts.head.generative):
             raise ValueError(f"the model cannot be saved: {name} holds NaN or an infinity; train it again")
     return StoredModel(description, arrays | weight_arrays(weights))
-
-
-def weight_arrays(weights: dict[str, torch.Tensor]) -> Arrays:
-    """A state dict as it is in the file. NumPy has no bfloat16."""
-    widened = {name: tensor.float() if tensor.dtype == torch.bfloat16 else tensor for name, tensor in weights.items()}
-    return with_prefix("model", {name: tensor.numpy(force=True) for name, tensor in widened.items()})
 
 
 def restore(stored: StoredModel, functions: Sequence[Function]) -> Parts:
@@ -73,7 +66,7 @@ def restore(stored: StoredModel, functions: Sequence[Function]) -> Parts:
     head = kind.head(options, Tables.restore(stored, options.order))
     encoding.restore(stored, functions)
     parts = Parts(encoding, head, head.module(encoding).eval(), dict(description.training))
-    _load_weights(parts, {name: torch.from_numpy(array) for name, array in stored.under("model").items()})
+    load_weights(parts.model, stored, generative=head.generative)
     return parts
 
 
@@ -81,28 +74,3 @@ def _without_weights(parts: Parts) -> tuple[Json, Arrays]:
     description, arrays = parts.encoding.state()
     arrays = with_prefix(ENCODING, arrays | parts.head.tables.state())
     return description, arrays | with_prefix("lexicon", parts.lexicon.state())
-
-
-def _load_weights(parts: Parts, stored: dict[str, torch.Tensor]) -> None:
-    expected = parts.model.state_dict()
-    if odd := sorted(stored.keys() ^ expected.keys()):
-        raise ValueError(f"the array 'model.{odd[0]}' is {'unexpected' if odd[0] in stored else 'missing'}")
-    for name, tensor in expected.items():
-        found = stored[name]
-        both_floats = found.is_floating_point() and tensor.is_floating_point()
-        if found.shape != tensor.shape or not (both_floats or found.dtype == tensor.dtype):
-            raise ValueError(
-                f"the array 'model.{name}' must be {tensor.dtype} {list(tensor.shape)}, "
-                f"got {found.dtype} {list(found.shape)}"
-            )
-        if _is_unsound(found, parts):
-            raise ValueError(f"the array 'model.{name}' holds NaN or an infinity")
-        if found.dtype == torch.float64 != tensor.dtype:
-            parts.model.double()
-    parts.model.load_state_dict(stored)
-
-
-def _is_unsound(tensor: torch.Tensor, parts: Parts) -> bool:
-    if not tensor.is_floating_point():
-        return False
-    return not bool((tensor < torch.inf if parts.head.generative else tensor.isfinite()).all())

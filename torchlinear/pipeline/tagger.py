@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
 import torch
+from torch import nn
 
 from torchlinear.inference.layout import Layout
 from torchlinear.pipeline import inspection, kinds
 from torchlinear.pipeline.inspection import Explanation
 from torchlinear.pipeline.posteriors import ChainPosterior
-from torchlinear.pipeline.predictor import Dev, Predictor
+from torchlinear.pipeline.predictor import AUTO, Dev, Predictor
 from torchlinear.runtime.prediction import Prepared
 from torchlinear.runtime.tagging import Sentence, Sentences, Tagging
 from torchlinear.text.features import FeatureSpec, Gazetteer
@@ -43,6 +44,11 @@ class Tagger(Predictor, Tagging):
         beam: decode with a beam of this width, not exactly.
         tokenizer: how raw text is cut: "words", "paragraphs", "whitespace" or "characters". By default the training
             documents choose one of the first two.
+        encoder: a pretrained transformer, by its name on the Hugging Face hub or its folder; "bilstm"; or a module of
+            your own. It is trained with the head, and has no named features beside it unless `features` is given.
+        freeze: do not train the transformer, but compute its vectors once and use them beside the features.
+        vectors: static word vectors to use beside the features: a word2vec, GloVe or fastText text file, or the name
+            of a pretrained model, for its input embeddings.
         device: where the model trains and predicts.
         metadata: a JSON object to save with the model.
         **settings: options that only some kinds have; docs/tagger.md lists them.
@@ -55,7 +61,7 @@ class Tagger(Predictor, Tagging):
         self,
         kind: str = "crf",
         *,
-        features: FeatureSpec = "auto",
+        features: FeatureSpec = AUTO,
         order: int | None = None,
         pairs: str | None = None,
         min_count: int | None = None,
@@ -67,11 +73,21 @@ class Tagger(Predictor, Tagging):
         tag_dictionary: int | None = None,
         beam: int | None = None,
         tokenizer: str | None = None,
+        encoder: str | os.PathLike[str] | nn.Module | None = None,
+        freeze: bool = False,
+        vectors: str | os.PathLike[str] | None = None,
         device: torch.device | str = "cpu",
         metadata: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        given = {"features": features, "order": order, "pairs": pairs, "min_count": min_count, "boundaries": boundaries}
+        given: dict[str, object] = {
+            "features": features,
+            "order": order,
+            "pairs": pairs,
+            "min_count": min_count,
+            "boundaries": boundaries,
+        }
+        given |= {"encoder": encoder, "freeze": freeze, "vectors": vectors}
         given |= {"scheme": scheme, "constraints": constraints, "gazetteers": gazetteers, "hash_size": hash_size}
         given |= {"tag_dictionary": tag_dictionary, "beam": beam, "tokenizer": tokenizer, **settings}
         super().__init__(kind, given, device, metadata)
@@ -100,7 +116,8 @@ class Tagger(Predictor, Tagging):
                 to be raised.
             weights: a number for each sentence or document; 2 counts it twice.
             warm_start: go on from the trained weights. The data may bring new features and labels.
-            cache_dir: a folder in which to keep the encoded corpus, memory-mapped, while training lasts.
+            cache_dir: a folder in which to keep the encoded corpus, memory-mapped, while training lasts. The
+                vectors of a frozen encoder stay there, for later runs.
         """
         examples = Examples(sentences, labels, sequences=True, weights=weights)
         return self._fit(examples, trainer, dev, warm_start, cache_dir)

@@ -1,5 +1,6 @@
 """The choices that define a tagger or a classifier: one record, from a flag or an argument to the model file."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -23,6 +24,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**31, description="a whole number, at leas
 Size = Annotated[int, Meta(ge=1, lt=2**31, description="a whole number, at least 1")]
 Number = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST, description="a finite number")]
 Name = Annotated[str, Meta(description="a string")]
+Source = Annotated[str, Meta(min_length=1, description="a name or a path")]
 NumberOrName = Annotated[float | str, Meta(description="a number or the name of a method")]
 Order = Annotated[int, Meta(ge=1, le=2, description="one of 1, 2")]
 Width = Annotated[int, Meta(ge=1, le=MAX_BEAM, description=f"a whole number, at least 1 and at most {MAX_BEAM:,}")]
@@ -30,7 +32,9 @@ Pairs = Literal["seen", "all"]
 Task = Literal["tagger", "classifier"]
 
 # These may hold code or large tables. A model file keeps them with the encoding, not with the options.
-OBJECTS = ("features", "gazetteers", "joint_features")
+OBJECTS = ("features", "gazetteers", "joint_features", "module")
+# Two values of `encoder` that name no pretrained model, and the `features` of a model that has only its encoder.
+BILSTM, MODULE, NO_FEATURES = "bilstm", "<module>", "none"
 # The options of model format 1. A later one is stored only where it is in use, and the file is then of format 2.
 FORMAT_1_OPTIONS = frozenset(
     """min_count hash_size pairs min_pair_count paired order boundaries transition_pairs scheme constraints
@@ -46,6 +50,7 @@ class Options(msgspec.Struct, frozen=True):
 
     Attributes:
         scheme_for_words: the `scheme` to take if the data turns out to be words with BIO labels.
+        module: the user's `encoder`, whose name is then `MODULE`.
     """
 
     task: Task
@@ -76,6 +81,10 @@ class Options(msgspec.Struct, frozen=True):
     smoothing: Number | None = None
     suffix_smoothing: NumberOrName | None = None
     transition_smoothing: NumberOrName | None = None
+    encoder: Source | None = None
+    module: Any = None
+    freeze: Flag = False
+    vectors: Source | None = None
 
     def __post_init__(self) -> None:
         if self.constraints and self.tag_dictionary:
@@ -88,6 +97,11 @@ class Options(msgspec.Struct, frozen=True):
     def sequences(self) -> bool:
         """True for a tagger, False for a classifier."""
         return self.task == "tagger"
+
+    @property
+    def trains_network(self) -> bool:
+        """Whether there is an encoder that is not frozen."""
+        return self.encoder is not None and not self.freeze
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -114,6 +128,8 @@ def _checked(name: str, value: object) -> object:
         return _gazetteers(value)
     if name in OBJECTS:
         return value
+    if isinstance(value, os.PathLike):  # A folder may be called "bilstm" too.
+        value = os.path.join(os.curdir, BILSTM) if os.fspath(value) == BILSTM else os.fspath(value)
     if name == "scheme" and value is not None:
         return scheme_name(value)  # type: ignore[arg-type]
     try:

@@ -1,11 +1,15 @@
 """What an encoding does. B sequences, N tokens, K names of the label code."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
+import torch
 from torch import nn
 
-from torchlinear.pipeline.blocks import Array, Columns
+from torchlinear.pipeline.blocks import Array, Block, Columns
 from torchlinear.pipeline.dataset import ChunkStream, Dataset
 from torchlinear.store.description import Arrays, Json, StoredModel
 from torchlinear.store.options import Options
@@ -13,6 +17,24 @@ from torchlinear.text.chunks import Chunk
 from torchlinear.text.features import Function
 from torchlinear.text.labels.code import LabelCode
 from torchlinear.text.lexicon import Lexicon
+from torchlinear.training.distributed import Ranks
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A pass over the training or the dev data, as an encoding that takes long needs to know it.
+
+    Attributes:
+        name: what a progress bar calls the data.
+        count: gives the number of its examples.
+        progress: the Trainer's option.
+    """
+
+    name: str
+    count: Callable[[], int]
+    ranks: Ranks
+    progress: bool | None
+    cache_dir: str | os.PathLike[str] | None
 
 
 class Encoding(ABC):
@@ -23,9 +45,11 @@ class Encoding(ABC):
 
     Attributes:
         has_transitions: False if the model is to have no weights for pairs of labels.
+        title: what `explain` calls its scores, if they are not those of named features.
     """
 
     has_transitions = True
+    title = ""
 
     def __init__(self, options: Options, code: LabelCode, lexicon: Lexicon) -> None:
         self.options, self.code, self.lexicon = options, code, lexicon
@@ -35,10 +59,25 @@ class Encoding(ABC):
         """Fill in the defaults that depend on other options, and refuse options that do not go together."""
         return options
 
+    def check(self) -> None:  # noqa: B027
+        """Before any data is read, refuse what a new model could not be trained with, such as a missing file."""
+
+    @property
+    def terms(self) -> Sequence["Encoding"]:
+        """The encodings whose scores add up to this one's."""
+        return [self]
+
     @property
     def num_outputs(self) -> int:
         """How many scores the module gives a token."""
         return len(self.code.names)
+
+    def to(self, device: torch.device) -> None:  # noqa: B027
+        """Take note of the model's device, and move there what is no part of the module."""
+
+    def passing(self, work: Pass) -> AbstractContextManager[None]:
+        """The context in which the training data is observed, and in which the dev data is encoded."""
+        return nullcontext()
 
     def look_ahead(self, stream: ChunkStream) -> None:  # noqa: B027
         """Learn from the training data what must be known before any of it is encoded."""
@@ -53,6 +92,10 @@ class Encoding(ABC):
     @abstractmethod
     def encode(self, chunk: Chunk) -> Columns:
         """The chunk as arrays [N,...] or sparse rows, under names of this encoding's own."""
+
+    def padded_sizes(self, block: Block) -> Array | None:
+        """The positions [B] that each sequence takes in the module, if it pads; mini-batches are then cut by these."""
+        return None
 
     @abstractmethod
     def collate(self, columns: Columns, lengths: Array) -> object:

@@ -1,6 +1,7 @@
 """Word n-grams of a text, for classifiers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from torchlinear.text.errors import InputTypeError, quote
@@ -14,6 +15,18 @@ MAX_N = 8
 # Scripts written without spaces go a character at a time. Stored models depend on this pattern.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = rf"(?V1)[\w--[{_UNSPACED}]]+|\S\p{{M}}*"
+
+
+def split_words(text: str) -> list[str]:
+    """The words of a text, as `WordNgrams` finds them."""
+    return _word_finder()(text)
+
+
+@cache
+def _word_finder() -> Callable[[str], list[str]]:
+    import regex
+
+    return regex.compile(_WORD).findall
 
 
 class WordNgrams(Source):
@@ -38,9 +51,7 @@ class WordNgrams(Source):
 
     def extract(self, chunk: Tokens) -> tuple[Attributes, None]:
         """The n-grams of each example."""
-        import regex
-
-        split = regex.compile(_WORD).findall
+        split = _word_finder()
         grams: list[str] = []
         lengths = []
         for text in self._texts(chunk):
