@@ -10,6 +10,7 @@ import pytest
 
 import torchlinear as tl
 from tests.invariances.laws import assert_same
+from tests.pipeline.networks import toy_vectors
 from tests.pipeline.test_stored_models import FOLDER
 from tests.pipeline.toy import entities, trainer, window
 from torchlinear import runtime
@@ -28,6 +29,8 @@ TAGGERS = {
     "function": ("crf", {"features": window}),
     "maxent": ("maxent", {}),
     "constrained maxent": ("maxent", {"scheme": "bioes"}),
+    "vectors": ("crf", {"vectors": "vectors.txt"}),
+    "paired with vectors": ("crf", {"features": PAIRED, "vectors": "vectors.txt"}),
 }
 
 
@@ -48,6 +51,7 @@ def questions(tagger):
 @pytest.mark.parametrize("name", TAGGERS)
 def test_a_tagger_answers_as_its_torch_module_does(name):
     kind, options = TAGGERS[name]
+    toy_vectors()
     tagger = tl.Tagger(kind, **options).fit(X, Y, trainer=trainer(max_iter=6))
     tagger.save("model")
     with tl.use_backend("reference"):
@@ -63,9 +67,10 @@ def test_labels_that_depend_on_their_neighbours_have_the_modules_marginals():
     assert_same(tagger.predict_marginals(UNSEEN), expected, 1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"pairs": "seen", "reference": "O"}])
+@pytest.mark.parametrize("options", [{}, {"pairs": "seen", "reference": "O"}, {"vectors": "vectors.txt"}])
 def test_a_classifier_answers_as_its_torch_module_does_and_loads_from_bytes(options, tmp_path):
     texts, labels = [" ".join(words) for words in X], [tags[0] for tags in Y]
+    toy_vectors()
     classifier = tl.Classifier(**options).fit(texts, labels, trainer=trainer())
     classifier.save("model")
     loaded, candidates = runtime.load((tmp_path / "model").read_bytes()), [["O", "B-PER"], None] * 20

@@ -55,8 +55,9 @@ def read_config(
         if Path(name).is_dir() and not (Path(name) / "config.json").exists():
             cause = "the folder has no config.json; give one that save_pretrained wrote"
         elif isinstance(error, OSError) and not Path(name).is_dir():
+            local = "folder" if role == "encoder" else "file or folder"
             cause = (
-                f"it is no {'folder' if role == 'encoder' else 'file or folder'}, and the Hugging Face hub did not give it; check the name (such as "
+                f"it is no {local}, and the Hugging Face hub did not give it; check the name (such as "
                 "distilbert/distilbert-base-uncased) and the network, and run `hf auth login` if it is private"
             )
         else:

@@ -18,6 +18,7 @@ from torchlinear.pipeline.batches import Batches
 from torchlinear.pipeline.dataset import Dataset
 from torchlinear.pipeline.growth import weight_pairs
 from torchlinear.pipeline.parts import Parts
+from torchlinear.runtime.prediction import prepare
 from torchlinear.text.chunks import Chunk, cut
 from torchlinear.text.documents.alignment import split_documents
 from torchlinear.text.documents.notes import Notes
@@ -168,7 +169,7 @@ def _unnamed_terms(parts: Parts, item: object, path: Sequence[int]) -> list[list
     """For each token, all that vectors or an encoder add to the score of its label, as "<vectors>" and "<encoder>"."""
     found: list[list[Contribution]] = [[] for _ in path]
     if isinstance(scorer := getattr(parts.model, "encoder", None), Sum) and parts.encoding.terms[-1].title:
-        inputs = parts.encode(Chunk([Example(item)], sequences=parts.options.sequences))[0]
+        inputs = parts.tensors(prepare(parts, Chunk([Example(item)], sequences=parts.options.sequences)))[0]
         for term, (module, own) in zip(parts.encoding.terms, scorer.pair_up(inputs)):  # type: ignore[arg-type]
             for terms, scores, label in zip(found, call_encoder(module, own) if term.title else (), path):
                 terms.append(Contribution(f"<{term.title}>", 1.0, float(scores[label])))

@@ -11,6 +11,7 @@ from torchlinear.pipeline.blocks import Columns
 from torchlinear.pipeline.encodings.base import Encoding
 from torchlinear.pipeline.encodings.features import FeatureEncoding
 from torchlinear.pipeline.encodings.sparse import SparseEncoding
+from torchlinear.pipeline.encodings.vectors import VectorEncoding
 from torchlinear.pipeline.heads import Head
 from torchlinear.pipeline.posteriors import ChainPosterior, ClassPosterior
 from torchlinear.runtime.linear import LinearModel, has_linear_weights, is_linear
@@ -110,7 +111,7 @@ class Parts:
 
     def _linear_model(self) -> LinearModel | None:
         """The model as arrays that share the module's memory, if it is one that the runtime can predict with."""
-        encoding = self.encoding
+        encoding, *others = self.encoding.terms
         if not isinstance(encoding, SparseEncoding) or not is_linear(self.options, len(encoding.linears)):
             return None
         tensors = _tensors_of(self.model)
@@ -120,9 +121,13 @@ class Parts:
         addresses = [tensor.data_ptr() for tensor in tensors]
         if self._linear is None or self._linear[0] != addresses:
             weights, linear = self.model.state_dict(), None
-            if has_linear_weights(weights) and all(each.dtype in _SHARED and each.is_contiguous() for each in tensors):
+            shared = all(each.dtype in _SHARED and each.is_contiguous() for each in weights.values())
+            if shared and has_linear_weights(weights):
+                table = next((term.vectors.table for term in others if isinstance(term, VectorEncoding)), None)
                 arrays = {name: tensor.numpy() for name, tensor in weights.items()}
-                linear = LinearModel(self.options, self.code, self.head.tables, arrays, encoding.featurizer.sizes)
+                linear = LinearModel(
+                    self.options, self.code, self.head.tables, arrays, encoding.featurizer.sizes, table
+                )
             self._linear = addresses, linear
         return self._linear[1]
 

@@ -14,6 +14,7 @@ import numpy as np
 from torchlinear.kernels.cpu.batch import Array
 from torchlinear.kernels.cpu.row_scores import NO_PAIRS, multiply
 from torchlinear.runtime.posteriors import ArrayChain, ArraySoftmax, IndependentChain, add_scores, restricted
+from torchlinear.runtime.vectors import VectorWeights
 from torchlinear.store.description import Arrays, Tables
 from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk
@@ -27,13 +28,13 @@ _NORMALISED: dict[str, Literal["path", "step", "token"]] = {
     "maxent": "token",
 }
 _WEIGHT_NAME = re.compile(
-    r"encoder\.(encoders\.[01]\.)?(weight|bias|pair_offsets|pair_outputs)|transitions\.(lower\.)?weight"
+    r"encoder\.(encoders\.[01]\.){0,2}(weight|bias|pair_offsets|pair_outputs)|transitions\.(lower\.)?weight"
 )
 
 
 def is_linear(options: Options, num_columns: int) -> bool:
     """Whether `LinearModel` can be a model with these options, and with one column or also a paired one."""
-    if options.kind not in _NORMALISED or options.beam is not None:
+    if options.kind not in _NORMALISED or options.beam is not None or options.encoder is not None:
         return False
     return _NORMALISED[options.kind] != "step" or (num_columns == 1 and not options.paired)
 
@@ -63,18 +64,29 @@ class LinearModel:
     Args:
         weights: the torch model's state dict. Its shapes and indices are checked.
         sizes: the number of attributes of each column, "features" and perhaps "paired".
+        vectors: the table of static vectors, if the model also has the column "vectors".
     """
 
     def __init__(
-        self, options: Options, code: LabelCode, tables: Tables, weights: Arrays, sizes: Mapping[str, int]
+        self,
+        options: Options,
+        code: LabelCode,
+        tables: Tables,
+        weights: Arrays,
+        sizes: Mapping[str, int],
+        vectors: Array | None = None,
     ) -> None:
         self._options, self._tables, self._normalised = options, tables, _NORMALISED[options.kind]
         self._size = size = len(code.names)
         self._reference = None if options.reference is None else code.names.index(options.reference)
-        self._linears = {}
+        self._linears, self._vectors = {}, None
+        sparse = "encoder." if vectors is None else "encoder.encoders.0."
+        if vectors is not None:
+            window = size, 3 if options.sequences else 1, vectors.shape[1]
+            self._vectors = VectorWeights(vectors, _floats(weights, "encoder.encoders.1.weight", window))
         for number, (name, count) in enumerate(sizes.items()):
             shape = (size + 1, size) if name == "paired" or options.paired else (size,)
-            prefix = "encoder." if len(sizes) == 1 else f"encoder.encoders.{number}."
+            prefix = sparse if len(sizes) == 1 else f"{sparse}encoders.{number}."
             self._linears[name] = _linear(weights, prefix, count, shape)
         self._dtype = self._linears["features"].weight.dtype
         if self._normalised != "token":
@@ -94,6 +106,8 @@ class LinearModel:
     def posterior(self, columns: Mapping[str, Rows], chunk: Chunk, allowed: Array | None) -> ArrayChain | ArraySoftmax:
         """What the model says about a chunk, given that each token takes one of its `allowed` [N,K] states."""
         scores = reduce(add_scores, [linear.scores(columns[name]) for name, linear in self._linears.items()])
+        if self._vectors is not None:
+            scores = add_scores(scores, self._vectors.scores(columns["vectors"], chunk))
         if not chunk.sequences:
             if self._reference is not None:
                 scores[:, self._reference] = 0

@@ -17,6 +17,8 @@ from torchlinear.text.chunks import Chunk
 from torchlinear.text.features import Featurizer, Function, Rows
 from torchlinear.text.labels.posterior import Posterior
 from torchlinear.text.lexicon import Lexicon
+from torchlinear.text.vectors.table import WordVectors
+from torchlinear.text.vectors.words import token_rows
 
 
 class ArrayParts:
@@ -35,7 +37,9 @@ class ArrayParts:
         if options.kind != "maxent":
             stored.check_size((len(self.code.names) + 1) ** (options.order + 1))
         tables = Tables.restore(stored, options.order)
-        self._model = LinearModel(options, self.code, tables, weights, self.featurizer.sizes)
+        self._vectors = WordVectors.from_state(stored.under(f"{ENCODING}.vectors")) if options.vectors else None
+        table = None if self._vectors is None else self._vectors.table
+        self._model = LinearModel(options, self.code, tables, weights, self.featurizer.sizes, table)
         self.scores_per_token = self._model.scores_per_token
 
     def encode(self, chunk: Chunk) -> dict[str, Rows]:
@@ -43,7 +47,7 @@ class ArrayParts:
         columns = self.featurizer.transform(chunk.inputs, start=chunk.start).columns
         if self.options.kind == "cmm+":
             return self.lexicon.hide_unambiguous(columns, chunk.inputs, self.options.tag_dictionary)
-        return columns
+        return columns if self._vectors is None else columns | {"vectors": token_rows(self._vectors, chunk)}
 
     def posterior(self, prepared: Prepared) -> Posterior:
         """What the model says about a chunk that `encode` encoded."""

@@ -26,6 +26,9 @@ class VectorWeights:
         self._width = weight.shape[0] * weight.shape[1]
         self._kept: tuple[Array, Array, Array] | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_kept": None}
+
     def scores(self, rows: Rows, chunk: Chunk) -> Array:
         """Return [N,K] for the chunk's tokens, whose vectors are the weighted sums of these `rows` of the table."""
         by_row, indices = self._scores_of_rows(rows.indices)
@@ -48,7 +51,7 @@ class VectorWeights:
             return self._project(used), places.astype(np.int32)
         kept, count = self._kept, len(self._table)
         if kept is None or not np.array_equal(kept[0], self._weight):
-            unset = np.empty((count, self._width), self._weight.dtype)
+            unset = np.zeros((count, self._width), self._weight.dtype)
             kept = self._kept = self._weight.copy(), unset, np.ones(count, bool)
         _, scores, missing = kept
         if (is_new := missing[indices]).any():  # Threads that race here write the same scores, before the flags.

@@ -184,8 +184,6 @@ class BiLSTMEncoding(PaddedEncoding):
         self._characters = list(dict.fromkeys([*self._characters, *"".join(counts)]))
 
     def module(self) -> nn.Module:
-        if self._vectors is not None:
-            self._vectors.expect(self.lexicon.words)
         self._network = PaddedVectors(BiLSTM(self._words, self._characters, self._vectors))
         return super().module()
 

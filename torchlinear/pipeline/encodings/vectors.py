@@ -1,7 +1,7 @@
 """Scores that are linear in static word vectors. N tokens, K labels, V rows of D numbers.
 
-A tagger sees a window of three words, and a classifier the sum of its text's words. The scores of a row of the table
-are computed once and then added up, so the cost of a token does not depend on D.
+A tagger sees a window of three words, and a classifier the sum of its text's words. The module here is for training,
+and for other devices; on the CPU, `runtime/vectors.py` predicts.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from torchlinear.pipeline.blocks import Array, Columns
-from torchlinear.pipeline.dataset import Dataset
 from torchlinear.pipeline.encodings.base import Encoding
 from torchlinear.store.description import ENCODING, Arrays, Json, StoredModel, with_prefix
 from torchlinear.text.chunks import Chunk
@@ -34,9 +33,6 @@ class VectorEncoding(Encoding):
             self._vectors = load_vectors(str(self.options.vectors))
         return self._vectors
 
-    def finish(self, dataset: Dataset) -> None:
-        self.vectors.expect(self.lexicon.words)
-
     def encode(self, chunk: Chunk) -> Columns:
         return {"vectors": token_rows(self.vectors, chunk)}
 
@@ -55,7 +51,6 @@ class VectorEncoding(Encoding):
     def restore(self, stored: StoredModel, functions: Sequence[Function]) -> None:
         self._vectors = WordVectors.from_state(stored.under(f"{ENCODING}.vectors"))
         stored.check_size(self.num_outputs * self._vectors.width)
-        self._vectors.expect(self.lexicon.words)
 
 
 class VectorScores(nn.Module):
@@ -67,15 +62,11 @@ class VectorScores(nn.Module):
         super().__init__()
         self.register_buffer("table", table, persistent=False)
         self.weight = nn.Parameter(torch.zeros(num_labels, 3 if window else 1, table.shape[1]))
-        self._kept: tuple[Tensor, Tensor, Tensor] | None = None
 
     def forward(self, rows: Tensor, offsets: Tensor, values: Tensor, ends: Tensor) -> Tensor:
         """Return [N,K] for tokens that are sums of `rows` times `values`, in sentences that stop before `ends`."""
-        if torch.is_grad_enabled():
-            used, rows = rows.unique(return_inverse=True)
-            by_row = self._project(used)
-        else:
-            by_row = self._kept_scores(rows)
+        used, rows = rows.unique(return_inverse=True)
+        by_row = self.table[used].to(self.weight.dtype) @ self.weight.transpose(0, 1).flatten(0, 1).T
         scores = nn.functional.embedding_bag(
             rows, by_row, offsets, mode="sum", per_sample_weights=values.to(by_row.dtype), include_last_offset=True
         )
@@ -87,27 +78,6 @@ class VectorScores(nn.Module):
         total[1:].addcmul_(for_next[:-1], joined)
         total[:-1].addcmul_(for_previous[1:], joined)
         return total
-
-    def _project(self, rows: Tensor) -> Tensor:
-        return self.table[rows].to(self.weight.dtype) @ self.weight.transpose(0, 1).flatten(0, 1).T
-
-    @torch.inference_mode()
-    def _kept_scores(self, rows: Tensor) -> Tensor:
-        """[V,3K], which is right at these rows. Threads that race here write the same scores, before the flags."""
-        weight, kept = self.weight, self._kept
-        if (
-            kept is None
-            or (kept[0].device, kept[0].dtype) != (weight.device, weight.dtype)
-            or not kept[0].equal(weight)
-        ):
-            size = len(self.table)
-            unset = weight.new_empty(size, weight.shape[0] * weight.shape[1])
-            kept = self._kept = weight.clone(), unset, weight.new_ones(size, dtype=torch.bool)
-        _, scores, missing = kept
-        if len(new := rows[missing[rows]].unique()):
-            scores[new] = self._project(new)
-            missing[new] = False
-        return scores
 
 
 def load_vectors(source: str) -> WordVectors:

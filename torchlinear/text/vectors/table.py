@@ -5,16 +5,15 @@ if the table is a pretrained model's input embeddings. A word with no row has th
 """
 
 import json
-from collections.abc import Iterable, Sequence
-from itertools import repeat
+from collections.abc import Sequence
+from itertools import filterfalse, pairwise, repeat
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.text.features.rows import Rows, stack_rows
+from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.strings import offsets_of
-from torchlinear.text.features.tokens import distinct
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -22,10 +21,11 @@ if TYPE_CHECKING:
 # The length of a vector, beside sparse features of size 1 under the same penalty. It was chosen on dev data.
 NORM = 3.0
 _ROWS_AT_ONCE = 1 << 14
+_MOST_REMEMBERED = 1 << 17  # words whose pieces are kept, as the tokenizer takes longer than all the rest
 
 
 class WordVectors:
-    """Finds the vectors of words. It is only read, so threads may share it.
+    """Finds the vectors of words. Threads may share it.
 
     Attributes:
         table: float16 [V,D].
@@ -35,10 +35,11 @@ class WordVectors:
         self.table = table
         self._words = list(keys) if isinstance(keys, Sequence) else []
         self._tokenizer = None if isinstance(keys, Sequence) else keys
-        # The words that are looked up, and their rows. The last row is empty. Of equal words the first counts.
-        count = len(self._words)
-        self._known = dict(zip(reversed(self._words), reversed(range(count))))
-        self._rows = Rows(np.append(np.arange(count + 1), count), np.arange(count, dtype=np.int32), None, len(table))
+        self._numbers = dict(zip(reversed(self._words), reversed(range(len(self._words)))))  # The first of two counts.
+        self._pieces: dict[str, bytes] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pieces": {}}
 
     @classmethod
     def scaled(cls, table: NDArray[np.float32], keys: "Sequence[str] | Tokenizer") -> Self:
@@ -54,32 +55,29 @@ class WordVectors:
         """D."""
         return int(self.table.shape[1])
 
-    def expect(self, words: Iterable[str]) -> None:
-        """Split these words into pieces now, so that `rows` need not. Call it before the vectors are shared."""
-        if self._tokenizer is not None:
-            self._known = {word: number for number, word in enumerate(dict.fromkeys(words))}
-            self._rows = self._pieces(self._tokenizer, list(self._known))
-
-    def rows(self, words: Iterable[str]) -> tuple[Rows, NDArray[np.int32]]:
-        """The rows of the table, with their weights, for each distinct word; and which of those each word is [N]."""
-        types, places = distinct(words)
-        numbers = np.fromiter(map(self._known.get, types, repeat(-1)), np.int64, len(types))
-        missing = np.flatnonzero(numbers < 0)
-        unknown = [types[at] for at in missing.tolist()]
+    def rows(self, words: Sequence[str]) -> Rows:
+        """The rows of the table, with their weights, for each word."""
         if self._tokenizer is None:
-            known, empty = self._known.get, len(self._words)
-            numbers[missing] = [known(word, known(word.lower(), empty)) for word in unknown]
-            return self._rows[numbers], places
-        order = np.concatenate([np.flatnonzero(numbers >= 0), missing])
-        found = stack_rows([self._rows[numbers[numbers >= 0]], self._pieces(self._tokenizer, unknown)])
-        return found, order.argsort().astype(np.int32)[places]
+            find = self._numbers.get
+            numbers = np.fromiter(map(find, words, repeat(-1)), np.int32, len(words))
+            missing = np.flatnonzero(numbers < 0)
+            numbers[missing] = [find(words[at].lower(), -1) for at in missing.tolist()]
+            return Rows(offsets_of(numbers >= 0), numbers[numbers >= 0], None, len(self.table))
+        if len(known := self._pieces) > _MOST_REMEMBERED:
+            known = self._pieces = {}
+        if new := list(set(filterfalse(known.__contains__, words))):
+            known.update(zip(new, _split(self._tokenizer, new)))
+        pieces = list(map(known.__getitem__, words))
+        counts = np.fromiter(map(len, pieces), np.int64, len(words)) // 4
+        values = (1 / np.sqrt(counts.clip(1), dtype=np.float32)).repeat(counts)
+        return Rows(offsets_of(counts), np.frombuffer(bytearray().join(pieces), np.int32), values, len(self.table))
 
-    def vectors(self, words: Iterable[str]) -> NDArray[np.float32]:
+    def vectors(self, words: Sequence[str]) -> NDArray[np.float32]:
         """The vector of each word: [N,D]."""
-        rows, places = self.rows(words)
+        rows = self.rows(words)
         parts, sums = self.table[rows.indices].astype(np.float32), np.zeros((len(rows), self.width), np.float32)
         np.add.at(sums, rows.row_of_entries(), parts if rows.values is None else parts * rows.values[:, None])
-        return sums[places]
+        return sums
 
     def state(self) -> dict[str, NDArray[Any]]:
         """The table, and its words or its tokenizer as JSON."""
@@ -104,22 +102,20 @@ class WordVectors:
             raise ValueError("it does not have one word for each vector")
         return cls(table, words)
 
-    def _pieces(self, tokenizer: "Tokenizer", words: list[str]) -> Rows:
-        """Each word is split alone, after a space, so that its pieces do not depend on its neighbours."""
-        spaced = [" " + word.strip().encode(errors="replace").decode() for word in words]
-        found = tokenizer.encode(spaced, is_pretokenized=True, add_special_tokens=False) if words else None
-        ids, owners = (np.array(part, np.int32) for part in ((found.ids, found.word_ids) if found else ((), ())))
-        counts = np.bincount(owners, minlength=len(words))
-        return Rows(offsets_of(counts), ids, (counts[owners] ** -0.5).astype(np.float32), len(self.table))
+
+def _split(tokenizer: "Tokenizer", words: list[str]) -> list[bytes]:
+    """The pieces of each word, as int32. A word is split alone, after a space, so its neighbours change nothing."""
+    spaced = [" " + word.strip().encode(errors="replace").decode() for word in words]
+    found = tokenizer.encode(spaced, is_pretokenized=True, add_special_tokens=False)
+    ids, bounds = np.array(found.ids, np.int32).tobytes(), 4 * np.searchsorted(found.word_ids, range(len(words) + 1))
+    return [ids[start:end] for start, end in pairwise(bounds.tolist())]
 
 
 def _tokenizer_from(text: str) -> "Tokenizer":
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
-        raise ImportError(
-            "this model splits words with a pretrained tokenizer: pip install 'torchlinear[huggingface]'"
-        ) from error
+        raise ImportError("this model splits words with a pretrained tokenizer: pip install tokenizers") from error
     try:
         return Tokenizer.from_str(text)
     except Exception as error:  # tokenizers raises nothing narrower

@@ -39,8 +39,7 @@ def token_rows(vectors: WordVectors, chunk: Chunk) -> Rows:
     A classifier's token is its whole text: the sum of its words' vectors, over the root of their number.
     """
     words, counts = words_in(chunk)
-    by_word, places = vectors.rows(words)
-    rows = by_word[places.astype(np.int64)]
+    rows = vectors.rows(words)
     if chunk.sequences:
         return rows
     offsets = rows.offsets[offsets_of(counts)]
