@@ -181,7 +181,7 @@ def _observed(parts: Parts, item: object) -> list[list[bool]]:
     if not parts.options.sequences:
         return [[True]]
     columns = parts.encoding.terms[0].encode(Chunk([Example(item)], sequences=True))
-    return [(np.diff(columns[name].offsets) > 0).tolist() for name in ("features", "paired") if name in columns]
+    return [(np.diff(columns[name].flat().offsets) > 0).tolist() for name in ("features", "paired") if name in columns]
 
 
 def _named_features(parts: Parts) -> tuple[Featurizer, list[SparseLinear]]:

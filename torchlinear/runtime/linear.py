@@ -54,7 +54,7 @@ class _Linear(NamedTuple):
     shape: tuple[int, ...]
 
     def scores(self, rows: Rows) -> Array:
-        found = multiply((rows.offsets, rows.indices, rows.values), *self[:4])
+        found = multiply((rows.offsets, rows.indices, rows.values), *self[:4], rows.shared)
         return found if len(self.shape) == 1 else found.reshape(len(found), *self.shape)
 
 

@@ -44,7 +44,7 @@ class ArrayParts:
 
     def encode(self, chunk: Chunk) -> dict[str, Rows]:
         """The sparse rows of a chunk."""
-        columns = self.featurizer.transform(chunk.inputs, start=chunk.start).columns
+        columns = self.featurizer.transform(chunk.inputs, start=chunk.start, share=True).columns
         if self.options.kind == "cmm+":
             return self.lexicon.hide_unambiguous(columns, chunk.inputs, self.options.tag_dictionary)
         return columns if self._vectors is None else columns | {"vectors": token_rows(self._vectors, chunk)}

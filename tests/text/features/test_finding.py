@@ -25,6 +25,10 @@ WORDS = st.text("aB1/é\u0301\u4e2d\0", max_size=3)
 SENTENCES = st.lists(st.lists(st.tuples(WORDS, WORDS), max_size=5), min_size=1, max_size=5)
 
 
+def listed(rows):
+    return [rows.indices[first:end].tolist() for first, end in zip(rows.offsets, rows.offsets[1:])]
+
+
 @given(SENTENCES.filter(any), SENTENCES, st.sampled_from([0, finding.MAX_BYTES]))
 def test_the_ids_are_those_of_the_spelled_names(train, test, limit):
     featurizer = Featurizer(Template(TEMPLATE, rare_below=2))
@@ -32,10 +36,11 @@ def test_the_ids_are_those_of_the_spelled_names(train, test, limit):
     featurizer.fit([train])
     with mock.patch.object(finding, "MAX_BYTES", limit):
         for sentences in (test, train, train + test):
+            shared = featurizer.transform(sentences, share=True).columns
             for name, rows in featurizer.transform(sentences).columns.items():
                 tokens = [token for each in sentences for token in featurizer.explain(each, paired=name == "paired")]
-                found = [rows.indices[first:end].tolist() for first, end in zip(rows.offsets, rows.offsets[1:])]
-                assert found == [[number for _, _, number in token if number >= 0] for token in tokens]
+                assert listed(rows) == [[number for _, _, number in token if number >= 0] for token in tokens]
+                assert list(map(sorted, listed(shared[name].flat()))) == list(map(sorted, listed(rows)))
 
 
 def test_the_words_kept_take_bounded_memory(monkeypatch):

@@ -78,4 +78,5 @@ class FeatureEncoding(Encoding):
 
 def as_features(rows: Rows) -> SparseFeatures:
     """Sparse rows as tensors."""
+    rows = rows.flat()
     return SparseFeatures(rows.offsets, rows.indices, rows.values, num_attributes=rows.num_attributes)

@@ -48,6 +48,9 @@ class SparseEncoding(FeatureEncoding):
                 pairs = torch.cat([pairs, pairs_with_more_labels(self.linears[name], len(self.code.names))])
             self.linears[name] = self._linear(name, pairs)
 
+    def encode(self, chunk: Chunk) -> Columns:
+        return self.featurizer.transform(chunk.inputs, start=chunk.start, share=True).columns
+
     def collate(self, columns: Columns, lengths: Array) -> object:
         features = tuple(as_features(columns[name]) for name in self.linears)
         return features[0] if len(features) == 1 else features

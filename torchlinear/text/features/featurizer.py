@@ -26,7 +26,7 @@ from torchlinear.text.features.vocabulary import MAX_ATTRIBUTES
 
 FeatureSpec: TypeAlias = "str | os.PathLike[str] | Source | Recipe | Callable[..., Any] | Sequence[FeatureSpec]"
 
-_Finder = Callable[[Tokens], Rows]
+_Finder = Callable[[Tokens, bool], Rows]
 
 _VERSION = 1
 _SPACES = ("attributes", "paired_attributes")
@@ -211,13 +211,13 @@ class Featurizer:
         paired = None if draft.paired is None else self._numberings[1].renumber(draft.paired)
         return Encoded(draft.lengths, self._numberings[0].renumber(draft.rows), paired)
 
-    def transform(self, inputs: Iterable[Any], *, start: int = 0) -> Encoded:
-        """Encode a chunk, leaving out attributes that are not in the vocabulary."""
+    def transform(self, inputs: Iterable[Any], *, start: int = 0, share: bool = False) -> Encoded:
+        """Encode a chunk, leaving out attributes that are not in the vocabulary. For `share`, see `Rows.shared`."""
         self._require_fitted()
         chunk = Tokens(inputs, sequences=self.sequences, start=start)
         if self._finders is None:
             self._finders = [[_finder(source, *space) for source in self._written_out()] for space in self._spaces()]
-        found = [[find(chunk) for find in finders if find and chunk.tokens] for finders in self._finders]
+        found = [[find(chunk, share) for find in finders if find and chunk.tokens] for finders in self._finders]
         return self._merged(chunk, found)
 
     def names(self, ids: ArrayLike | None = None, *, paired: bool = False) -> list[str]:
@@ -341,7 +341,7 @@ def _finder(source: Source, numbering: Numbering | Hashing, paired: bool) -> _Fi
     if isinstance(source, Template) and isinstance(numbering, Numbering):
         return TemplateFinder(source, numbering.vocabulary, paired=paired)
 
-    def find_by_name(chunk: Tokens) -> Rows:
+    def find_by_name(chunk: Tokens, share: bool) -> Rows:
         attributes = source.extract(chunk)[paired]
         assert attributes is not None
         return attributes.rows.renumbered(numbering.find(attributes.names), len(numbering))

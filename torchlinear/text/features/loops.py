@@ -20,7 +20,7 @@ STRING, VIEW, ROW, ABSOLUTE, CUT, REQUIRED = range(6)
 _CELLS_PER_TOKEN = 8
 _MAX_CELLS = 1 << 26
 _BASE = np.uint64(0x9E3779B97F4A7C15)
-NOT_LOOKED_UP = -2
+_BLOCK = 256  # Tokens whose look-ups are under way together.
 
 
 @helper
@@ -244,23 +244,66 @@ def spell(
     return num_names
 
 
-@jit
-def describe_words(text: Array, bounds: Array, strings: Array, cuts: Array, parts: Array) -> None:
-    """Fill `parts` [W,S,2] with the polynomial and the power of each word's S slots, and 0 where a slot has no value.
+@helper
+def _extended(number: np.uint64, part: np.uint64, power: np.uint64, literals: Array, after: int) -> np.uint64:
+    """The polynomial of a name with one more macro's value, and the text after it."""
+    return (number * power + part) * literals[np.uint64(after), 1] + literals[np.uint64(after), 0]
 
-    Slot s of word w is string `strings[cuts[s,0],w]`, with the cut `cuts[s,1]`, and required if `cuts[s,2]`.
+
+@helper
+def _find_all(table: Array, keys: Array, count: int, ids: Array, row: int) -> None:
+    """Write the ids of the first `count` keys into a row of `ids`: -1 for those not in the table, and for the key 0."""
+    mask, own = len(table) - 1, np.uint64(row)
+    # Nothing in this first loop waits for a slot, so the processor fetches many of them at once.
+    for at in range(np.uint64(count)):
+        ids[own, at] = table[np.uint64(keys[at] & mask), 1]
+    for at in range(np.uint64(count)):
+        ids[own, at] = table[np.uint64(_slot(table, keys[at])), 1] - 1 if ids[own, at] and keys[at] else -1
+
+
+@jit
+def describe_words(
+    text: Array,
+    bounds: Array,
+    strings: Array,
+    cuts: Array,
+    lines: Array,
+    macros: Array,
+    literals: Array,
+    table: Array,
+    parts: Array,
+    known: Array,
+) -> None:
+    """Fill `parts` with the polynomials of W words' first slots, and `known` with the ids of the lines that read them.
+
+    strings  [V,W]: which string is each view of each word
+    cuts     [S,3]: a slot's view, its cut, and whether it is required
+    lines    those that read only one word. They, `macros` and `literals` are as in `look_up`.
+    parts    [W,*,2]: polynomial and power, which is 0 where a slot has no value
     """
+    slots, keys = np.empty((len(cuts), 2), np.uint64), np.empty(len(lines), np.int64)
     for word in range(len(parts)):
         for slot in range(len(cuts)):
             string = strings[cuts[slot, 0], word]
             start, stop = _kept(text, bounds[string], bounds[string + 1], cuts[slot, 1], cuts[slot, 2])
             number, power = _polynomial(text, start, stop)
-            parts[word, slot, 0], parts[word, slot, 1] = number, power if start >= 0 else np.uint64(0)
+            slots[slot, 0], slots[slot, 1] = number, power if start >= 0 else np.uint64(0)
+            if slot < parts.shape[1]:
+                parts[word, slot, 0], parts[word, slot, 1] = slots[slot, 0], slots[slot, 1]
+        for line in range(len(lines)):
+            number, fires = literals[lines[line, 2], 0], True
+            for macro in range(lines[line, 0], lines[line, 1]):
+                slot = macros[macro, 1]
+                fires &= slots[slot, 1] != 0
+                number = _extended(number, slots[slot, 0], slots[slot, 1], literals, macro)
+            keys[line] = _stirred(number) if fires else np.uint64(0)
+        _find_all(table, keys, len(keys), known, word)
 
 
 @jit
 def look_up(
-    lines: Array,
+    terms: Array,
+    places: Array,
     macros: Array,
     literals: Array,
     parts: Array,
@@ -269,50 +312,92 @@ def look_up(
     sentences: Array,
     reach: int,
     table: Array,
+    num_attributes: int,
     offsets: Array,
     indices: Array,
-) -> None:
+    shared_offsets: Array,
+    shared_indices: Array,
+) -> int:
     """Write the CSR rows that `spell` and `probe` would give together, without making any name.
 
-    lines     [L,3]: a line's range of `macros`, and its column of `known`, or -1 if it reads more than one word
-    macros    [M,4]: its input column, row, whether that is absolute, and its slot of `parts`
-    literals  [L+M,2]: polynomial and power of the text before a line's first macro, then of that after each macro
-    parts     [W,S,2], from `describe_words`. For each column, 2 * `reach` paddings come first.
-    known     [W,*]: the id that a line has for a word, or `NOT_LOOKED_UP`
-    words     [columns,N]: each token's row of `parts`
+    terms     [T,4]: a line that reads several words: its range of `macros`, its first text in `literals`, and -1.
+              Or lines that read one word: their range of columns in `known`, 0, and their place.
+    places    [P,3]: an input, a row, and whether that is absolute
+    macros    [M,2]: its place, and its slot of `parts`
+    literals  [M+L,2]: polynomial and power of the text after each macro, then of that before each line's first
+    parts     [W,*,2] and known [W,*], from `describe_words`. For each input, 2 * `reach` paddings come first.
+    words     [inputs,N]: each token's row of `parts` and `known`
+
+    Several columns of `known` become one of the shared rows that `Rows` describes. Returns how many there are.
     """
-    count = 0
-    offsets[0] = 0
-    for sentence in range(len(sentences) - 1):
-        first, last = sentences[sentence], sentences[sentence + 1]
-        for token in range(first, last):
-            for line in range(len(lines)):
-                begin, end, memo = lines[line, 0], lines[line, 1], lines[line, 2]
-                word = _word(macros, begin, words, token, first, last, reach) if memo >= 0 else np.uint64(0)
-                found = known[word, np.uint64(memo)] if memo >= 0 else np.int32(NOT_LOOKED_UP)
-                if found == NOT_LOOKED_UP:
-                    number, fires = literals[line, 0], True
-                    for macro in range(begin, end):
-                        row, slot = _word(macros, macro, words, token, first, last, reach), np.uint64(macros[macro, 3])
-                        after = np.uint64(len(lines) + macro)
-                        fires &= parts[row, slot, 1] != 0
-                        number = number * parts[row, slot, 1] + parts[row, slot, 0]
-                        number = number * literals[after, 1] + literals[after, 0]
-                    found = np.int32(table[_slot(table, np.int64(_stirred(number))), 1] - 1 if fires else -1)
-                    if memo >= 0:
-                        known[word, np.uint64(memo)] = found
-                indices[np.uint64(count)] = found
-                count += found >= 0
-            offsets[token + 1] = count
+    size = min(words.shape[1], _BLOCK)
+    rows, ids = np.empty((len(places), size), np.uint32), np.empty((len(terms), size), np.int32)
+    keys, numbers = np.empty(size, np.int64), np.empty(size, np.uint64)
+    # For each term that shares, the latest word with these low bits, plus 1, and its shared row.
+    mask, sharing = 15, 0
+    while mask < min(words.shape[1], len(known)):
+        mask = 2 * mask + 1
+    for term in range(len(terms)):
+        sharing += terms[term, 3] >= 0 and terms[term, 1] - terms[term, 0] > 1
+    recent = np.empty((sharing, mask + 1, 2), np.int32)
+    for group in range(sharing):
+        for bits in range(mask + 1):
+            recent[group, bits, 0] = 0
+    count = num_shared = sentence = offsets[0] = shared_offsets[0] = 0
+    for start in range(0, words.shape[1], _BLOCK):
+        size = min(words.shape[1] - start, _BLOCK)
+        for at in range(np.uint64(size)):
+            token = start + np.int64(at)
+            while sentences[sentence + 1] <= token:
+                sentence += 1
+            for place in range(np.uint64(len(places))):
+                rows[place, at] = _word(places, place, words, token, sentences[sentence], sentences[sentence + 1], reach)
+        group = 0
+        for term in range(np.uint64(len(terms))):
+            first, end, place = terms[term, 0], terms[term, 1], np.uint64(terms[term, 3])
+            if terms[term, 3] < 0:
+                for at in range(np.uint64(size)):
+                    numbers[at], keys[at] = literals[np.uint64(terms[term, 2]), 0], 1
+                for macro in range(first, end):
+                    place, slot = np.uint64(macros[macro, 0]), np.uint64(macros[macro, 1])
+                    for at in range(np.uint64(size)):
+                        part, power = parts[rows[place, at], slot, 0], parts[rows[place, at], slot, 1]
+                        numbers[at] = _extended(numbers[at], part, power, literals, macro)
+                        keys[at] &= power != 0
+                for at in range(np.uint64(size)):
+                    keys[at] *= np.int64(_stirred(numbers[at]))
+                _find_all(table, keys, size, ids, np.int64(term))
+            elif end - first == 1:
+                for at in range(np.uint64(size)):
+                    ids[term, at] = known[rows[place, at], np.uint64(first)]
+            else:
+                for at in range(np.uint64(size)):
+                    word, bits = rows[place, at], np.uint64(rows[place, at] & mask)
+                    if recent[group, bits, 0] != word + 1:
+                        recent[group, bits, 0], recent[group, bits, 1] = word + 1, num_attributes + num_shared
+                        filled = shared_offsets[num_shared]
+                        for column in range(np.uint64(first), np.uint64(end)):
+                            shared_indices[np.uint64(filled)] = known[word, column]
+                            filled += known[word, column] >= 0
+                        num_shared += 1
+                        shared_offsets[num_shared] = filled
+                    ids[term, at] = recent[group, bits, 1]
+                group += 1
+        for at in range(np.uint64(size)):
+            for term in range(np.uint64(len(terms))):
+                indices[np.uint64(count)] = ids[term, at]
+                count += ids[term, at] >= 0
+            offsets[start + np.int64(at) + 1] = count
+    return num_shared
 
 
 @helper
-def _word(macros: Array, macro: int, words: Array, token: int, first: int, last: int, reach: int) -> np.uint64:
-    """The row of `parts` that a macro reads at a token of the sentence from `first` to `last`."""
-    column, row = macros[np.uint64(macro), 0], macros[np.uint64(macro), 1]
+def _word(places: Array, place: np.uint64, words: Array, token: int, first: int, last: int, reach: int) -> int:
+    """The row of `parts` at a place, seen from a token of the sentence from `first` to `last`."""
+    column, row = places[place, 0], places[place, 1]
     at = token + row
-    if macros[np.uint64(macro), 2]:
+    if places[place, 2]:
         at = last + row if row < 0 else first + row - 1
     if first <= at < last:
-        return np.uint64(words[np.uint64(column), np.uint64(at)])
-    return np.uint64(2 * reach * column + (first - at - 1 if at < first else reach + at - last))
+        return int(words[np.uint64(column), np.uint64(at)])
+    return int(2 * reach * column + (first - at - 1 if at < first else reach + at - last))

@@ -15,12 +15,16 @@ class Rows:
 
     Row i has the attributes ``indices[offsets[i]:offsets[i + 1]]``, with those `values`, or with 1 if there are none.
     An index may occur twice in a row, and then counts twice.
+
+    Rows made for prediction may have `shared`, the offsets and indices of lists of attributes that many rows have, such
+    as all those of one word. The index ``num_attributes + j`` then stands for list j. `flat` writes such rows out.
     """
 
     offsets: NDArray[np.int64]
     indices: NDArray[np.int32]
     values: NDArray[np.float32] | None
     num_attributes: int
+    shared: tuple[NDArray[np.int64], NDArray[np.int32]] | None = None
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -34,7 +38,19 @@ class Rows:
         else:
             offsets, entries = gather_runs(self.offsets, rows)
         values = None if self.values is None else self.values[entries]
-        return Rows(offsets, self.indices[entries], values, self.num_attributes)
+        return Rows(offsets, self.indices[entries], values, self.num_attributes, self.shared)
+
+    def flat(self) -> "Rows":
+        """The same matrix with nothing shared."""
+        if self.shared is None:
+            return self
+        (offsets, listed), is_list = self.shared, self.indices >= self.num_attributes
+        # After the shared lists, each entry is a list of its own.
+        pool = np.concatenate([offsets, np.arange(len(listed) + 1, len(listed) + len(self.indices) + 1)])
+        own = np.arange(len(offsets) - 1, len(pool) - 1)
+        bounds, entries = gather_runs(pool, np.where(is_list, self.indices - self.num_attributes, own))
+        values = None if self.values is None else self.values.repeat(np.diff(bounds))
+        return Rows(bounds[self.offsets], np.concatenate([listed, self.indices])[entries], values, self.num_attributes)
 
     def emptied(self, rows: NDArray[np.bool_]) -> "Rows":
         """This matrix with no entries in the rows that are flagged."""
@@ -92,6 +108,7 @@ def gather_runs(offsets: NDArray[np.int64], chosen: NDArray[np.int64]) -> tuple[
 
 def stack_rows(parts: Sequence[Rows]) -> Rows:
     """The rows of all the parts, in order."""
+    parts = [part.flat() for part in parts]
     values = None
     if any(part.values is not None for part in parts):
         values = np.concatenate(
@@ -103,10 +120,12 @@ def stack_rows(parts: Sequence[Rows]) -> Rows:
 
 def merge_rows(parts: Sequence[Rows], num_rows: int, num_attributes: int) -> Rows:
     """Rows that hold, one after another, the entries that each of `parts` has in the same row."""
+    if len(parts) == 1:
+        return parts[0] if parts[0].num_attributes == num_attributes else replace(parts[0], num_attributes=num_attributes)
     from torchlinear.text.features import loops
 
-    if len(parts) == 1:
-        return Rows(parts[0].offsets, parts[0].indices, parts[0].values, num_attributes)
+    shared = next((part.shared for part in parts if part.shared is not None), None)
+    parts = [part if part.shared is shared else part.flat() for part in parts]
     offsets = np.zeros(num_rows + 1, np.int64)
     for part in parts:
         offsets += part.offsets
@@ -119,7 +138,7 @@ def merge_rows(parts: Sequence[Rows], num_rows: int, num_attributes: int) -> Row
         if part.values is not None and values is not None:
             loops.copy_runs(part.values, part.offsets, values, places, lengths)
         places += lengths
-    return Rows(offsets, indices, values, num_attributes)
+    return Rows(offsets, indices, values, num_attributes, shared)
 
 
 def rows_from_lengths(

@@ -47,8 +47,8 @@ class Tokens:
         else:
             self.sentences = [[example] for example in inputs]
         self.tokens: list[Any] = list(chain.from_iterable(self.sentences))
-        self.lengths = np.array(list(map(len, self.sentences)), np.int64)
         self.offsets = bounds_of(self.sentences)
+        self.lengths = self.offsets[1:] - self.offsets[:-1]
         self._columns: dict[int, Column] = {}
         self._width: int | None = None
 
@@ -75,7 +75,7 @@ class Tokens:
 
     def _measure(self) -> int:
         kinds = set(map(type, self.tokens))
-        if all(map(issubclass, kinds, repeat(str))):
+        if kinds == {str} or all(map(issubclass, kinds, repeat(str))):
             return 0
         if all(map(issubclass, kinds, repeat((tuple, list)))):
             widths = set(map(len, self.tokens))
@@ -92,19 +92,22 @@ class Tokens:
                 break
         raise self.error(row, f"{quote(token)} does not have the columns of the first, {quote(first)}")
 
+    def cells(self, column: int) -> Iterable[Any]:
+        """What each token has in a column, which may not be a string."""
+        width = self.width
+        if self.tokens and column >= max(width, 1):
+            raise self.error(
+                0,
+                f"the features read column {column} (from 0), but {quote(self.tokens[0])} has "
+                f"only {max(width, 1)}; give the columns that they were written for or trained on",
+            )
+        return map(itemgetter(column), self.tokens) if width else self.tokens
+
     def column(self, column: int) -> Column:
         """A column's word types, with composed accents, and each token's type [N]. A type may be listed twice."""
         if column not in self._columns:
-            width = self.width
-            if self.tokens and column >= max(width, 1):
-                raise self.error(
-                    0,
-                    f"the features read column {column} (from 0), but {quote(self.tokens[0])} has "
-                    f"only {max(width, 1)}; give the columns that they were written for or trained on",
-                )
+            cells, few = self.cells(column), len(self.tokens) <= FEW_WORDS
             try:
-                cells = map(itemgetter(column), self.tokens) if width else self.tokens
-                few = len(self.tokens) <= FEW_WORDS
                 types, ids = (cells, np.arange(len(self.tokens), dtype=np.int32)) if few else distinct(cells)
                 self._columns[column] = list(map(compose, types)), ids
             except TypeError:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from torchlinear.text.features.source import stored
 from torchlinear.text.features.strings import Strings
-from torchlinear.text.features.tokens import Column, Tokens
+from torchlinear.text.features.tokens import Column, Tokens, compose
 from torchlinear.text.schemes import split_label
 
 VIEWS = ("usual-labels", "usual-case")
@@ -55,6 +55,7 @@ class Usage:
         """
         if [len(row) for row in labels] != chunk.lengths.tolist():
             raise ValueError("labels must have a string for each token of each sentence")
+        chunk.column(0)  # It refuses words that are not strings.
         firsts = dict[int, int]()
         for number, checksum in enumerate(_checksums(chunk)):
             firsts.setdefault(checksum, number)
@@ -89,7 +90,8 @@ class Usage:
 
     def columns(self, chunk: Tokens) -> list[Column]:
         """The value of each of `VIEWS` at each token."""
-        used, places = np.unique(self.look_up(chunk), return_inverse=True)
+        words, types = chunk.column(0)
+        used, places = np.unique(self.look_up(np.array(self.rows_of(words))[types], chunk), return_inverse=True)
         values = [self._classes[place] for place in used.tolist()]
         return [(values, view) for view in places.astype(np.int32).reshape(len(VIEWS), -1)]
 
@@ -98,12 +100,14 @@ class Usage:
         """The different values of the views."""
         return self._classes
 
-    def look_up(self, chunk: Tokens) -> NDArray[np.int32]:
-        """The place in `classes` of each of `VIEWS` at each token: [2,N]."""
-        words, types = chunk.column(0)
-        rows = np.fromiter(map(self._rows.get, map(str.lower, words), repeat(len(self._rows))), np.int64, len(words))
-        folds = np.fromiter(map(self._folds.get, _checksums(chunk), repeat(FOLDS)), np.int64)
-        return self._table[:, rows[types], folds.repeat(chunk.lengths)]
+    def rows_of(self, words: Iterable[str]) -> list[int]:
+        """The row of each word in the table."""
+        return list(map(self._rows.get, map(str.lower, words), repeat(len(self._rows))))
+
+    def look_up(self, rows: NDArray[np.integer], chunk: Tokens) -> NDArray[np.int32]:
+        """The place in `classes` of each of `VIEWS` at each token [2,N], given the `rows_of` the tokens' words."""
+        folds = list(map(self._folds.get, _checksums(chunk), repeat(FOLDS)))
+        return self._table[:, rows, folds[0] if len(set(folds)) == 1 else np.repeat(folds, chunk.lengths)]
 
     def state(self) -> dict[str, Any]:
         """The table as strings and arrays."""
@@ -159,10 +163,10 @@ def _usual(tally: _Tally, left_out: int, known: Mapping[str, float]) -> str:
 
 
 def _checksums(chunk: Tokens) -> Iterable[int]:
-    words, types = chunk.column(0)
-    tokens = list(map(words.__getitem__, types.tolist()))
+    """Of each sentence's words, which must be known to be strings."""
+    tokens = list(chunk.cells(0))
     for start, stop in pairwise(chunk.offsets.tolist()):
-        yield zlib.crc32("\n".join(tokens[start:stop]).encode("utf-8", "surrogatepass"))
+        yield zlib.crc32(compose("\n".join(tokens[start:stop])).encode("utf-8", "surrogatepass"))
 
 
 def _within(array: NDArray[Any], dtype: type, size: int) -> bool:
