@@ -29,11 +29,16 @@ lint: $(VENV)/.installed-dev
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks
 
-# Builds the wheel, installs it in a new environment outside the checkout, and trains and tags with it there.
+# Builds the wheel and installs it in a new environment outside the checkout: first without torch, as
+# docs/deployment.md says, to predict; then whole, to train.
 wheel-check: $(VENV)/.installed
 	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
 	$(BIN)/pip wheel -q --no-deps -w "$$folder" .; cd "$$folder"; \
-	$(abspath $(BIN))/python -m venv env; env/bin/pip install -q --no-compile $(TORCH) ./*.whl; \
+	$(abspath $(BIN))/torchlinear train sample -o shipped.safetensors; \
+	$(abspath $(BIN))/python -m venv env; env/bin/pip install -q --no-compile --no-deps ./*.whl; \
+	env/bin/$$(grep -m1 '^pip install numba' $(CURDIR)/docs/deployment.md) -q --no-compile; \
+	env/bin/python $(CURDIR)/tests/runtime/without_torch.py shipped.safetensors; \
+	env/bin/pip install -q --no-compile $(TORCH) ./*.whl; \
 	env/bin/torchlinear train sample -o model.safetensors; \
 	echo "Maria Keller flew to Lisbon ." | env/bin/torchlinear tag model.safetensors | grep B-PER
 

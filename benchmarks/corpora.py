@@ -167,13 +167,22 @@ def _tagging(name, tagger, peer, sentences, quick):
     agreement = _accuracy(tagger.predict(sentences), map(peer.tag, sentences))
     require(agreement > (0.9 if quick else 0.98), f"only {agreement:.1%} of the labels are the same")
     seconds, against = 0.02 if quick else 1.0, "Python features + CRFsuite"
-    times = medians([lambda: tagger.predict(sentences), lambda: list(map(peer.tag, sentences))], seconds)
     note = f"{sum(map(len, sentences)):,} tokens; {agreement:.2%} of the labels are the same"
-    yield Comparison(f"{name}, tagging the test set from raw tokens", against, *times, 10, note)
-    some = sentences[:: max(1, len(sentences) // 300)]
-    times = medians([lambda: list(map(tagger.tag, some)), lambda: list(map(peer.tag, some))], seconds)
-    note = f"{statistics.fmean(map(len, some)):.0f} tokens on average"
-    yield Comparison(f"{name}, tagging one sentence", against, *(time / len(some) for time in times), 1, note)
+    for work, call, count, target in [
+        ("the test set from raw tokens", lambda: tagger.predict(sentences), 1, 10),
+        ("one sentence", lambda: list(map(tagger.tag, sentences)), len(sentences), 2),
+    ]:
+        calls = [lambda call=call: (_forget_words(tagger), call()), call, lambda: list(map(peer.tag, sentences))]
+        new, met, theirs = (time / count for time in medians(calls, seconds))
+        yield Comparison(f"{name}, tagging {work}, first pass", against, new, theirs, target, note)
+        yield Comparison(f"{name}, tagging {work}, words met before", against, met, theirs, target)
+        note = f"{statistics.fmean(map(len, sentences)):.0f} tokens on average"
+
+
+def _forget_words(tagger):
+    """Make every word new to the tagger, as it is after loading."""
+    for finder in tagger.parts.featurizer._finders[0]:
+        finder._words = None
 
 
 def conll2000(quick):

@@ -1,5 +1,6 @@
 """The questions of `text.labels.posterior`, answered from scores in NumPy by the CPU's kernels. N tokens, S states."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -81,9 +82,9 @@ class ArrayChain:
 
     def _check(self, totals: Array) -> None:
         """Raise the error of the first sentence whose best path has no finite score."""
-        if (finite := np.isfinite(totals)).all():
+        if all(map(math.isfinite, totals.tolist())):
             return
-        index = int(finite.argmin())
+        index = int(np.isfinite(totals).argmin())
         if totals[index] != -np.inf:
             raise self._chunk.error(_NOT_FINITE, index)
         raise self._chunk.error("there is no legal path: its pins go against the model's constraints", index)

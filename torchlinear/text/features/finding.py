@@ -187,7 +187,9 @@ class TemplateFinder:
             types.append(own)
             firsts.append([len(texts)])
             texts += found
-        rows, strings = words.reserve(len(values)), np.add(types, firsts, dtype=np.int64) if types else _table([], 1)
+        merged = len(texts) < len(types) * len(values)  # Else each word has its own string in every view.
+        strings = np.add(types, firsts, dtype=np.int64) if merged else np.arange(len(texts)).reshape(-1, len(values))
+        rows = words.reserve(len(values))
         self._describe(texts, strings, source.cuts, source.lines, words.parts[rows], words.known[rows])
         return rows
 
