@@ -20,6 +20,7 @@ GROUPS = {
     "trec": "corpora",
     "second_order": "corpora",
     "startup": "resources",
+    "serving": "resources",
     "growth": "resources",
     "struct": "layer",
     "segments": "segments",

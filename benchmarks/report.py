@@ -13,6 +13,7 @@ FIGURE_TABLES = {
     "defaults": ("The whole command with its defaults", "Measured"),
     "second order": ("Second-order taggers on EWT XPOS", "Measured"),
     "growth": ("Memory and growth", "Measured"),
+    "serving": ("One answer from a new process", "Measured"),
     "startup": ("Start-up", "Measured"),
 }
 

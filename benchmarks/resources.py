@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks.features import CHUNKING
@@ -97,6 +98,36 @@ def startup(quick):
             for task, seconds in zip(("first loss + backward", "then first decode"), times):
                 target = "under 10 s" if state == "empty" else ""
                 yield Figure("startup", f"{task}, kernel cache {state}", duration(seconds), target, seconds < 10)
+
+
+def _tagging_peak(model, sentence):
+    _run_command(["tag", model, sentence])
+    return memory("VmHWM"), "torch" in sys.modules
+
+
+def serving(quick):
+    with tempfile.TemporaryDirectory() as folder:
+        sentence, program = Path(folder, "sentence.txt"), [sys.executable, "-m", "torchlinear"]
+        for corpus in ["sample"] if quick else ["sample", "conll2002"]:
+            model = Path(folder, corpus)
+            # The file's size does not depend on the number of iterations.
+            options = ["-o", model, "--run-dir", Path(folder, f"{corpus}-run"), "--max-iter", "5", "--json"]
+            subprocess.run([*program, "train", corpus, *options], cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
+            words = ["Maria NP", "Keller NP", "llegó VMI", "a SP", "Lisboa NP", ". Fp"]
+            sentence.write_text("\n".join(words) if corpus != "sample" else "Maria flew to Lisbon .", encoding="utf-8")
+            _in_new_process(_tagging_peak, str(model), str(sentence))
+            peak, imported = _in_new_process(_tagging_peak, str(model), str(sentence))  # now with its kernels cached
+            calls = [
+                partial(subprocess.run, command, cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
+                for command in ([*program, "tag", model, sentence], [sys.executable, "-c", "import torch"])
+            ]
+            ours, torch = medians(calls, 0, 1 if quick else 5)
+            what = (
+                f"`torchlinear tag`, one sentence, the default model of {corpus} ({model.stat().st_size / 1e6:.1f} MB)"
+            )
+            value = f"{duration(ours)}, {ours / torch:.2f} of `import torch`; {peak / 1e6:.0f} MB"
+            met = ours <= torch / 2 and peak <= 200e6 and not imported
+            yield Figure("serving", what, value, "0.5; 200 MB", met)
 
 
 def growth(quick):

@@ -25,4 +25,4 @@ def command(*words):
 assert "B-PER" in command("tag", path).stdout
 assert '"Lisbon"' in command("annotate", path).stdout
 refusal = command("train", "sample", "-o", "trained.safetensors")
-assert refusal.returncode and "pip install torch" in refusal.stderr and "Traceback" not in refusal.stderr
+assert refusal.returncode and "this needs torch" in refusal.stderr and "Traceback" not in refusal.stderr

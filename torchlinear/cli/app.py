@@ -53,6 +53,9 @@ def run(arguments: Sequence[str]) -> int:
         terminal.say(f"error: {error.filename}: {error.strerror}" if named else f"error: {error}")
     except (ValueError, TypeError) as error:
         terminal.say(f"error: {error}")
+    except ModuleNotFoundError as error:
+        # An environment for prediction alone has none of the libraries that train.
+        terminal.say(f"error: this needs {error.name}, which is not installed; install torchlinear without --no-deps")
     except Exception as error:
         if _is_out_of_memory(error):
             terminal.say("error: out of memory; --min-count, --hash-size, --cache-dir or --batch-size can help")

@@ -159,7 +159,9 @@ class TemplateFinder:
         found, classes = np.empty((len(self._inputs), size), np.int32), None
         for number, (each, rows) in enumerate(zip(self._inputs, words.rows)):
             if isinstance(each.source, str):
-                found[number] = words.usage_starts[number] + (0 if classes is None else classes[VIEWS.index(each.source)])
+                found[number] = words.usage_starts[number] + (
+                    0 if classes is None else classes[VIEWS.index(each.source)]
+                )
                 continue
             before, rows.default_factory = len(rows), count(words.count).__next__
             try:
@@ -193,7 +195,9 @@ class TemplateFinder:
         self._describe(texts, strings, source.cuts, source.lines, words.parts[rows], words.known[rows])
         return rows
 
-    def _describe(self, texts: list[str], strings: Array, cuts: Array, lines: Array, parts: Array, known: Array) -> None:
+    def _describe(
+        self, texts: list[str], strings: Array, cuts: Array, lines: Array, parts: Array, known: Array
+    ) -> None:
         packed, program = Strings.pack(texts), (lines, self._macros, self._literals, self._vocabulary.table)
         self._loops.describe_words(packed.text, packed.bounds, strings, cuts, *program, parts, known)
 

@@ -351,7 +351,9 @@ def look_up(
             while sentences[sentence + 1] <= token:
                 sentence += 1
             for place in range(np.uint64(len(places))):
-                rows[place, at] = _word(places, place, words, token, sentences[sentence], sentences[sentence + 1], reach)
+                rows[place, at] = _word(
+                    places, place, words, token, sentences[sentence], sentences[sentence + 1], reach
+                )
         group = 0
         for term in range(np.uint64(len(terms))):
             first, end, place = terms[term, 0], terms[term, 1], np.uint64(terms[term, 3])

@@ -121,7 +121,9 @@ def stack_rows(parts: Sequence[Rows]) -> Rows:
 def merge_rows(parts: Sequence[Rows], num_rows: int, num_attributes: int) -> Rows:
     """Rows that hold, one after another, the entries that each of `parts` has in the same row."""
     if len(parts) == 1:
-        return parts[0] if parts[0].num_attributes == num_attributes else replace(parts[0], num_attributes=num_attributes)
+        return (
+            parts[0] if parts[0].num_attributes == num_attributes else replace(parts[0], num_attributes=num_attributes)
+        )
     from torchlinear.text.features import loops
 
     shared = next((part.shared for part in parts if part.shared is not None), None)
