@@ -12,6 +12,7 @@ from torchlinear.cli import terminal
 from torchlinear.cli.annotate import annotate
 from torchlinear.cli.evaluate import evaluate
 from torchlinear.cli.inspect import inspect
+from torchlinear.cli.shipping import export, shrink
 from torchlinear.cli.tag import tag
 from torchlinear.cli.train import train
 from torchlinear.text.readers import ReadingNotice
@@ -19,7 +20,7 @@ from torchlinear.text.readers import ReadingNotice
 MAX_NOTICES = 20
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (train, tag, annotate, evaluate, inspect):
+for command in (train, tag, annotate, evaluate, inspect, shrink, export):
     app.command()(command)
 
 

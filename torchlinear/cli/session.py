@@ -21,7 +21,6 @@ from torchlinear.pipeline import selection
 from torchlinear.pipeline.classifier import Classifier
 from torchlinear.pipeline.loading import load
 from torchlinear.pipeline.tagger import Tagger
-from torchlinear.store.opening import is_model
 from torchlinear.text.errors import quote
 from torchlinear.text.examples import Example
 from torchlinear.text.readers import Corpus
@@ -135,9 +134,7 @@ def _check(job: Job, processes: int) -> None:
 
 def _check_output(job: Job, output: Path) -> None:
     inputs = [job.source, job.dev, job.model.template, job.model.options.get("vectors"), *job.model.gazetteers]
-    sources.check_new_file(output, "the model", "-o", inputs)
-    if output.exists() and output.stat().st_size and not is_model(output):
-        raise ValueError(f"{output} exists and is not a model, and the model would replace it; choose another -o")
+    sources.check_new_model(output, inputs)
     folders = {"--run-dir": job.run_dir or (Path("runs") if job.logged else None), "--cache-dir": job.cache_dir}
     for flag, folder in folders.items():
         if folder is not None and folder.resolve().is_relative_to(output.resolve()):

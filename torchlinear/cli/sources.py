@@ -93,6 +93,15 @@ def check_new_file(path: Path, content: str, flag: str, inputs: Iterable[str | P
         raise ValueError(f"{path} is one of the inputs, and {content} would replace it; choose another {flag}")
 
 
+def check_new_model(output: Path, inputs: Iterable[str | Path | None]) -> None:
+    """The same for a model, which may replace only another model."""
+    from torchlinear.store.opening import is_model
+
+    check_new_file(output, "the model", "-o", inputs)
+    if output.exists() and output.stat().st_size and not is_model(output):
+        raise ValueError(f"{output} exists and is not a model, and the model would replace it; choose another -o")
+
+
 def source_of(argument: str) -> Source:
     """Standard input for "-", else the path."""
     return sys.stdin.buffer if argument == "-" else argument  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""Opening a saved tagger or classifier."""
+"""Opening a saved tagger or classifier, and exchanging models with CRFsuite."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from torchlinear.store.description import StoredModel
 from torchlinear.store.opening import Functions, open_model
 from torchlinear.text.features import Function
 
-__all__ = ["import_crfsuite", "load"]
+__all__ = ["export_crfsuite", "import_crfsuite", "load"]
 
 
 def load(path: model_file.Source, *, functions: Functions = (), device: torch.device | str = "cpu") -> Any:
@@ -39,9 +39,24 @@ def from_stored(path: model_file.Source, stored: StoredModel, functions: Sequenc
         return Tagger._of(parts, metadata) if parts.options.sequences else Classifier._of(parts, metadata)
 
 
-def import_crfsuite(path: str | os.PathLike[str]) -> Tagger:
-    """The tagger in a binary CRFsuite model file, with its labels and attributes in the file's order.
+def import_crfsuite(path: model_file.Source) -> Tagger:
+    """The tagger in a binary CRFsuite file or its bytes, with its labels and attributes in the file's order.
 
     The file holds no feature extraction, so the tagger takes the feature dicts that CRFsuite was given.
     """
     return Tagger._of(storing.restore(crfsuite.read(path), ()), {})
+
+
+def export_crfsuite(tagger: Tagger, path: str | os.PathLike[str], *, bias: str | None = None) -> None:
+    """Write a first-order CRF over feature dicts as a binary CRFsuite file, which gives the same labels.
+
+    Args:
+        bias: an attribute that every token has, with the value 1. CRFsuite has no start or stop weights, so a model
+            that has them needs one to carry them. By default `__BOS__` and `__EOS__` carry them, or else "bias".
+
+    Raises:
+        ValueError: CRFsuite cannot hold this model; the message says why.
+    """
+    if not isinstance(tagger, Tagger | Classifier):
+        raise TypeError(f"expected a Tagger, got a {type(tagger).__name__}; for a compat CRF, pass crf.to_tagger()")
+    crfsuite.write(path, storing.store(tagger.parts, {}), bias)

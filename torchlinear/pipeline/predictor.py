@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchlinear.models.base import count_weights
-from torchlinear.pipeline import fitting, inspection, old_pickles, storing
+from torchlinear.pipeline import fitting, inspection, old_pickles, saving, storing
 from torchlinear.pipeline.fine_tuning import AdamW
 from torchlinear.pipeline.kinds import kind_of, resolve
 from torchlinear.pipeline.parts import Parts
@@ -130,9 +130,25 @@ class Predictor:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as one safetensors file, for `torchlinear.load`. A failure leaves an older file as it was.
 
-        Under `torch.distributed` every rank has the same model: call this on one of them.
+        Features whose weight is 0 are left out. Under `torch.distributed`, call this on one rank only.
         """
-        model_file.write(path, storing.store(self.parts, _checked_metadata(self.metadata)))
+        model_file.write(path, saving.file_content(self.parts, _checked_metadata(self.metadata)))
+
+    def shrink(
+        self, path: str | os.PathLike[str], max_size: int | str | None = None, *, dev: Iterable[Any] | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """Like `save`, but giving up some accuracy for a smaller file. This object does not change.
+
+        Args:
+            max_size: bytes, or a string such as "3MB". As far as needed, the weights get half their precision, and then
+                those that matter least are pruned. None only halves the precision.
+            dev: `(inputs, labels)` or documents, on which to measure the cost.
+
+        Returns:
+            Under "before" and "after": `bytes`, `nonzero_weights`, and the scores on `dev`.
+        """
+        examples = None if dev is None else self._read_dev(dev)
+        return saving.shrink(self.parts, _checked_metadata(self.metadata), path, max_size, examples)
 
     def describe(self) -> dict[str, Any]:
         """The options, labels and size of the model, and how it was trained, as a JSON object."""

@@ -15,11 +15,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from torchlinear.store import packing
 from torchlinear.store.description import Arrays, Description, StoredModel
 from torchlinear.text.files import replacing
 
 FORMAT = 2  # The latest. A model is written in the earliest format that can hold it.
 MAX_HEADER_BYTES = 1 << 25
+MAX_PLAIN_BYTES = 1 << 18  # A model whose arrays take more than this has them packed.
 _DTYPES = {"BOOL", "U8", "I8", "U16", "I16", "U32", "I32", "U64", "I64", "F16", "F32", "F64"}
 # What checking code raises when JSON or arrays of the wrong form reach it.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
@@ -36,15 +38,15 @@ def checksum(text: str, arrays: Arrays) -> str:
     return f"{running:08x}"
 
 
-def to_bytes(model: StoredModel) -> bytes:
+def to_bytes(model: StoredModel, *, max_plain: int = MAX_PLAIN_BYTES) -> bytes:
     """The content of the model's file. One model always gives the same bytes."""
-    text = json.dumps(msgspec.to_builtins(model.description), allow_nan=False, separators=(",", ":"))
-    metadata = {
-        "torchlinear_format": str(model.description.format),
-        "description": text,
-        "checksum": checksum(text, model.arrays),
-    }
-    arrays = {name: np.require(array, requirements="C") for name, array in model.arrays.items()}
+    is_large = sum(array.nbytes for array in model.arrays.values()) > max_plain
+    arrays, packings = packing.pack(model.arrays) if is_large else (model.arrays, {})
+    metadata = {"torchlinear_format": str(model.description.format), "description": _json(model.description)}
+    if packings:
+        metadata |= {"torchlinear_format": "2", "packed": _json(packings)}
+    metadata["checksum"] = checksum(metadata["description"] + metadata.get("packed", ""), arrays)
+    arrays = {name: np.require(array, requirements="C") for name, array in arrays.items()}
     content = safetensors.numpy.save(arrays, metadata)
     end = 8 + _header_size(content)
     # safetensors orders the metadata at random.
@@ -58,9 +60,8 @@ def to_bytes(model: StoredModel) -> bytes:
     return b"".join([len(header).to_bytes(8, "little"), header, memoryview(content)[end:]])
 
 
-def write(path: str | os.PathLike[str], model: StoredModel) -> None:
-    """Write the file by rename, so that a failure leaves what was at `path` as it was."""
-    content = to_bytes(model)
+def write(path: str | os.PathLike[str], content: bytes) -> None:
+    """Write a file by rename, so that a failure leaves what was at `path` as it was."""
     with replacing(path) as draft:
         draft.write_bytes(content)
 
@@ -113,9 +114,11 @@ def read(source: Source) -> StoredModel:
     with reporting_damage(source, "it is cut short or garbled"):
         arrays = safetensors.numpy.load(source) if isinstance(source, bytes) else safetensors.numpy.load_file(source)
     with reporting_damage(source):
-        text = metadata.get("description", "")
-        if metadata.get("checksum") != checksum(text, arrays):
+        text, packed = metadata.get("description", ""), metadata.get("packed", "")
+        if metadata.get("checksum") != checksum(text + packed, arrays):
             raise ValueError("its content does not match its checksum")
+        if packed:
+            arrays = packing.unpack(arrays, msgspec.convert(json.loads(packed), dict[str, packing.Packing]))
     with reporting_damage(source, "its description is not valid"):
         return StoredModel(msgspec.convert(json.loads(text), Description), arrays)
 
@@ -132,6 +135,10 @@ def reporting_damage(source: Source, cause: str = "") -> Iterator[None]:
 
 def _damaged(source: Source, cause: str) -> ValueError:
     return ValueError(f"{name_of(source)} is damaged: {cause}; copy the file again, or train the model again")
+
+
+def _json(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value), allow_nan=False, separators=(",", ":"))
 
 
 def _header_size(content: bytes) -> int:

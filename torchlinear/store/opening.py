@@ -18,11 +18,14 @@ def is_model(source: model_file.Source) -> bool:
     return first.startswith(MAGIC) or (first[8:9] == b"{" and b'"torchlinear_format"' in first)
 
 
+def read_model(source: model_file.Source) -> StoredModel:
+    """The model in a file of either kind."""
+    return crfsuite.read(source) if model_file.first_bytes(source).startswith(MAGIC) else model_file.read(source)
+
+
 def open_model(source: model_file.Source, functions: Functions) -> tuple[StoredModel, list[Function]]:
     """The model in a file, and the given functions in the order in which it names them."""
-    if not isinstance(source, bytes) and model_file.first_bytes(source).startswith(MAGIC):
-        return crfsuite.read(source), []
-    stored = model_file.read(source)
+    stored = read_model(source)
     try:
         return stored, match_functions(stored.description.functions, [functions] if callable(functions) else functions)
     except ValueError as error:

@@ -4,9 +4,10 @@ header     "lCRF", file size, "FOMC", version 100, 0, labels, attributes, then w
 FEAT       size, count, then for each weight: type (0 attribute to label, 1 label to label), source, target, float64
 CQDB, two  the labels and the attributes: size, flags, byte-order mark, count, and where a table of offsets begins;
            each offset leads to an id, a length, and that many bytes ending in NUL
-LFRF, AFRF indexes of FEAT, which add nothing to it and are not read
+LFRF, AFRF indexes of FEAT, which add nothing to it and are not read; see `crfsuite_writing`
 """
 
+import io
 import os
 import struct
 from dataclasses import dataclass
@@ -18,9 +19,9 @@ from numpy.typing import NDArray
 MAGIC = b"lCRF"
 MAX_LABELS = 8192
 
-_HEADER = struct.Struct("<4sI4sIIIIIIIII")
-_FEATURE = np.dtype([("type", "<u4"), ("source", "<u4"), ("target", "<u4"), ("weight", "<f8")])
-_BYTE_ORDER = 0x62445371
+HEADER = struct.Struct("<4sI4sIIIIIIIII")
+FEATURE = np.dtype([("type", "<u4"), ("source", "<u4"), ("target", "<u4"), ("weight", "<f8")])
+BYTE_ORDER = 0x62445371
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,32 +42,34 @@ class CrfsuiteModel:
     transitions: Weights
 
 
-def read_crfsuite_model(path: str | os.PathLike[str]) -> CrfsuiteModel:
-    """The model in a file, or a ValueError that says what is wrong with it."""
-    with open(path, "rb") as file:
+def read_crfsuite_model(source: str | os.PathLike[str] | bytes) -> CrfsuiteModel:
+    """The model in a file or in its bytes, or a ValueError that says what is wrong with it."""
+    with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
         try:
-            header = file.read(_HEADER.size)
+            header = file.read(HEADER.size)
             size = _declared_size(header)
-            if size != (actual := os.fstat(file.fileno()).st_size):
+            if size != (actual := file.seek(0, os.SEEK_END)):
                 raise ValueError(f"its header says {size:,} bytes but it has {actual:,}; copy it again")
-            return _parse(header + file.read())
+            file.seek(0)
+            return _parse(file.read())
         except ValueError as error:
-            raise ValueError(f"{os.fspath(path)} is not a usable CRFsuite model: {error}") from None
+            name = "the model given as bytes" if isinstance(source, bytes) else os.fspath(source)
+            raise ValueError(f"{name} is not a usable CRFsuite model: {error}") from None
 
 
 def _declared_size(header: bytes) -> int:
     if not header.startswith(MAGIC):
         raise ValueError(f"it does not begin with {MAGIC.decode()}")
-    if len(header) < _HEADER.size:
+    if len(header) < HEADER.size:
         raise ValueError("it ends within its header; copy it again")
-    _, size, kind, version, *_ = _HEADER.unpack(header)
+    _, size, kind, version, *_ = HEADER.unpack(header)
     if (kind, version) != (b"FOMC", 100):
         raise ValueError(f"expected a first-order chain (FOMC) of version 100, got {kind!r} of version {version}")
     return int(size)
 
 
 def _parse(data: bytes) -> CrfsuiteModel:
-    num_labels, num_attributes, features_at, labels_at, attributes_at = _HEADER.unpack_from(data)[5:10]
+    num_labels, num_attributes, features_at, labels_at, attributes_at = HEADER.unpack_from(data)[5:10]
     if not 1 <= num_labels <= MAX_LABELS:
         cause = " (was it trained on no data?)" if num_labels == 0 else ""
         raise ValueError(f"expected 1 to {MAX_LABELS:,} labels, got {num_labels:,}{cause}")
@@ -74,9 +77,9 @@ def _parse(data: bytes) -> CrfsuiteModel:
     attributes = _strings(_chunk(data, attributes_at, b"CQDB", 24, "attributes"), num_attributes, "attributes")
     chunk = _chunk(data, features_at, b"FEAT", 12, "weights")
     (count,) = struct.unpack_from("<I", chunk, 8)
-    if len(chunk) != 12 + count * _FEATURE.itemsize:
+    if len(chunk) != 12 + count * FEATURE.itemsize:
         raise ValueError(f"{count:,} weights do not fill their chunk of {len(chunk):,} bytes")
-    features = np.frombuffer(chunk, _FEATURE, count, 12)
+    features = np.frombuffer(chunk, FEATURE, count, 12)
     num_sources = np.where(features["type"] == 0, num_attributes, num_labels)
     for wrong, problem in (
         (features["type"] > 1, "is of an unknown type"),
@@ -100,7 +103,7 @@ def _chunk(data: bytes, start: int, name: bytes, header_size: int, what: str) ->
 
 def _strings(chunk: bytes, expected: int, what: str) -> list[str]:
     byte_order, count, table_at = struct.unpack_from("<III", chunk, 12)
-    if byte_order != _BYTE_ORDER or count != expected or table_at + 4 * count > len(chunk):
+    if byte_order != BYTE_ORDER or count != expected or table_at + 4 * count > len(chunk):
         raise ValueError(f"the table of {what} does not hold the {expected:,} that the header promises")
     strings = []
     remaining = len(chunk)  # Records that overlapped could otherwise unpack to far more than the file holds.
