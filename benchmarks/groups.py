@@ -13,6 +13,9 @@ from benchmarks import report
 # Each group is a generator function of that name, in the module named beside it.
 GROUPS = {
     "layer": "layer",
+    "questions": "questions",
+    "avx2": "questions",
+    "second_order_crf": "questions",
     "conll2000": "corpora",
     "ewt": "corpora",
     "defaults": "corpora",
@@ -26,10 +29,15 @@ GROUPS = {
     "segments": "segments",
     "compiled": "layer",
 }
+# Numba and torch read these when they are imported.
+SETTINGS = {
+    "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma", "ATEN_CPU_CAPABILITY": "avx2"},
+}
 
 
 def _work(name, quick, pipe):
     os.setsid()  # so that a compiler that it starts can be stopped with it
+    os.environ |= SETTINGS.get(name, {})
     try:
         for row in getattr(importlib.import_module(f"benchmarks.{GROUPS[name]}"), name)(quick):
             pipe.send(row)

@@ -132,21 +132,7 @@ def layer(quick):
             if size.batch > 1:
                 reached = (6 if task == LOSS else 2) * size.labels**2 * int(problem.lengths.sum()) / ours
                 yield Figure("limit", size.work(task), f"{reached / 1e9:.1f} GFLOP/s, {reached / rate:.0%} of that")
-        if size.batch > 1:
-            yield _beside_softmax(size, problem, seconds)
     yield from _other_chains(quick, seconds)
-
-
-def _beside_softmax(size, problem, seconds):
-    scores, labels = problem.scores, problem.labels.masked_fill(~problem.mask, -100)
-
-    def softmax():
-        problem.backward(torch.nn.functional.cross_entropy(scores.flatten(0, 1), labels.flatten()))
-
-    ours, theirs = medians([problem.ours(LOSS), softmax], seconds)
-    value = f"{ours / theirs:.2f}x its time ({duration(ours)} against {duration(theirs)})"
-    bounded = size.labels == 9
-    return Figure("softmax", size.work(LOSS), value, "within 2x" * bounded, not bounded or ours <= 2 * theirs)
 
 
 def _other_chains(quick, seconds):

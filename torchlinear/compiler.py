@@ -6,12 +6,14 @@ user's cache folder. With none of them, each process compiles for itself. A proc
 
 import contextlib
 import functools
+import gc
 import hashlib
 import logging
 import os
 import pickle
 import re
 import sys
+import types
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +22,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.serialize import dumps
 
@@ -41,19 +44,28 @@ def jit_reordering(function: Function) -> Function:
     return _cached(function, {**_OPTIONS, "fastmath": {"reassoc", "contract", "nsz"}})
 
 
+def jit_unexpanded(function: Function) -> Function:
+    """Like `jit`, for a kernel that is vectorised by hand. Its loops are not unrolled, so it compiles sooner."""
+    return _cached(function, {**_OPTIONS, "pipeline_class": _UnexpandedCompiler})
+
+
 def helper(function: Function) -> Function:
     """Compile a function that only kernels call, and inline it there. It may not allocate arrays or return one.
 
     In exchange its array arguments are not reference-counted, which would cost two atomic operations each.
     """
-    compiled = numba.njit(function, **_OPTIONS, forceinline=True, no_cpython_wrapper=True, _nrt=False)
-    return cast(Function, compiled)
+    return cast(Function, numba.njit(function, **_HELPER_OPTIONS, forceinline=True, _nrt=False))
+
+
+def allocating_helper(function: Function) -> Function:
+    """Compile a function that only kernels call, and that allocates arrays or returns some."""
+    return cast(Function, numba.njit(function, **_HELPER_OPTIONS))
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("torchlinear's CPU kernels cannot run as plain Python: unset NUMBA_DISABLE_JIT")
-    kernel = numba.njit(function, **options, pipeline_class=_AnnouncingCompiler)
+    kernel = numba.njit(function, **{"pipeline_class": _KernelCompiler, **options})
     # Numba raises RuntimeError when no cache folder can be written.
     with contextlib.suppress(RuntimeError, OSError):
         cache = FunctionCache(function)
@@ -62,12 +74,63 @@ def _cached(function: Function, options: dict[str, Any]) -> Function:
     return cast(Function, kernel)
 
 
-class _AnnouncingCompiler(Compiler):  # type: ignore[misc]
+class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Keeps a helper as LLVM's source. Numba would optimise it and make machine code, and again in each caller."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+    @property
+    def codegen(self) -> Any:
+        return types.SimpleNamespace(set_env=lambda *_: None)
+
+
+class _UnexpandedLibrary(JITCodeLibrary):  # type: ignore[misc]
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if not function.is_declaration:
+                function.attributes.add("optsize")
+        super().add_ir_module(module)
+
+
+class _KernelCompiler(Compiler):  # type: ignore[misc]
     """Numba makes a compiler only for code that is not in the cache."""
 
-    def define_pipelines(self) -> Any:
+    library_class = JITCodeLibrary
+
+    def compile_extra(self, function: Any) -> Any:
         _announce()
-        return super().define_pipelines()
+        self.state.library = self.library_class(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
+        # Compiling makes so many objects that looking for garbage among them would take a tenth of its time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(function)
+        finally:
+            if collecting:
+                gc.enable()
+
+
+class _UnexpandedCompiler(_KernelCompiler):
+    library_class = _UnexpandedLibrary
+
+
+class _HelperCompiler(_KernelCompiler):
+    library_class = _HelperLibrary
+
+
+_HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": _HelperCompiler}
 
 
 @functools.cache

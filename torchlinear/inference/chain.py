@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchlinear.inference import arguments, diagnosis, spans, stepwise
 from torchlinear.inference.layout import Layout
-from torchlinear.kernels import backends, lattice, ops, rows
+from torchlinear.kernels import backends, fused, lattice, ops, rows
 from torchlinear.kernels.rows import IGNORE
 
 
@@ -112,7 +112,8 @@ class Chain:
 
     def marginals(self) -> Tensor:
         """Return p(y_t = k) as [B,T,K], zero where masked."""
-        marginals = self._expectations()[1]
+        log_z, marginals = fused.marginals(*self._inputs())
+        self._refuse_infinite(log_z)
         return self._unpack(lattice.onto_scores(marginals, 2))
 
     def log_marginals(self) -> Tensor:
@@ -182,9 +183,13 @@ class Chain:
 
     def entropy(self) -> Tensor:
         """Return the entropy of each sequence's distribution [B], in nats."""
-        chain = self.centred()
-        log_z, marginals, counts = chain._expectations()
-        return _not_negative(log_z - chain._expected(marginals, counts, chain.scores, chain.transitions))
+
+        def entropy(scores: Tensor, transitions: Tensor, *_: object) -> Tensor:
+            chain = self.with_scores(scores, transitions).centred()
+            log_z, marginals, counts = chain._expectations()
+            return _not_negative(log_z - chain._expected(marginals, counts, chain.scores, chain.transitions))
+
+        return fused.loss(entropy, *self._inputs(), None, None, "none")
 
     def kl(self, other: "Chain") -> Tensor:
         """Return KL(self || other) [B], for a chain over the same positions; inf if it forbids a path of this one."""

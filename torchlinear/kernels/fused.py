@@ -2,7 +2,8 @@
 
     local.local_loss, partial.partial_loss    The kernel takes one more argument, `gradients`, and returns the value
                                               and its two gradients, as `reference.forward_backward` does.
-    local.local_scores                        The kernel serves only calls that need no gradient.
+    Softmax's and Chain's own                 Likewise: `softmax_loss`, and `entropy`, which has no targets.
+    local.local_scores, marginals             The kernel serves only calls that need no gradient.
 
 A kernel returns None for an input that it leaves to the definition. Compiled and transformed code, learnt weights and
 second derivatives always use the definition.
@@ -24,11 +25,11 @@ def loss(
     offsets: Tensor,
     mask: Tensor | None,
     length: int,
-    targets: Tensor,
+    targets: Tensor | None,
     weights: Tensor | None,
     reduction: str,
 ) -> Tensor:
-    """Return the value of `definition`, which is `local_loss` or `partial_loss`."""
+    """Return the value of `definition`, or of the kernel that has its name."""
     inputs = scores, transitions, offsets, mask, targets, weights, length, reduction
     if not _may_fuse(scores) or (weights is not None and weights.requires_grad):
         return definition(*inputs)
@@ -46,6 +47,16 @@ def local_scores(scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Ten
     fuse = _may_fuse(scores) and not ops.recorded(scores, transitions)
     result: Tensor | None = backends.run_fused("local_scores", *inputs) if fuse else None
     return local.local_scores(*inputs) if result is None else result
+
+
+def marginals(
+    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int
+) -> tuple[Tensor, ...]:
+    """Return log Z [B] and the marginals. A kernel for them is spared each sequence's expected transitions."""
+    inputs = scores, transitions, offsets, mask, length
+    fuse = _may_fuse(scores) and not ops.recorded(scores, transitions)
+    results: tuple[Tensor, ...] | None = backends.run_fused("marginals", *inputs) if fuse else None
+    return ops.forward_backward(*inputs, marginals=True)[:2] if results is None else results
 
 
 def _may_fuse(scores: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torchlinear.inference import diagnosis, losses
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.independent import IndependentChain
 from torchlinear.inference.targets import Targets
-from torchlinear.kernels import ops, rows
+from torchlinear.kernels import fused, ops, rows
 from torchlinear.models.base import ChainModel, Mask
 from torchlinear.models.encoders import with_mask
 
@@ -35,7 +35,13 @@ class Softmax(ChainModel):
         return chain.scores.to(chain.transitions.dtype)
 
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
-        return local_nll(chain.scores.to(chain.transitions.dtype), chain, labels, reduction, weights)
+        def softmax_loss(scores: Tensor, *_: object) -> Tensor:
+            return local_nll(scores.to(chain.transitions.dtype), chain, labels, reduction, weights)
+
+        if not chain.scores.is_cpu:
+            return softmax_loss(chain.scores)
+        no_transitions = chain.transitions[:1, :1]
+        return fused.loss(softmax_loss, chain.scores, no_transitions, *chain._inputs()[2:], labels, weights, reduction)
 
     def _losses(self, chain: Chain, targets: Targets) -> Tensor:
         return rows.sum_by_sequence(losses.token_losses(chain.scores, targets), chain.layout.offsets)

@@ -3,16 +3,18 @@ import math
 import pytest
 import torch
 
+from tests.kernels.fused_laws import FusedLaws
 from tests.kernels.laws import InferenceLaws
 from tests.oracle import Case, random_case
 from torchlinear.kernels import reference
 from torchlinear.kernels.cpu import chain, log_space, threads
 
+pytestmark = pytest.mark.usefixtures("either_way")
 KINDS = pytest.mark.parametrize(("order", "paired"), [(1, False), (1, True), (2, False), (2, True)])
 SCALED_KINDS = pytest.mark.parametrize(("order", "paired"), [(1, False), (1, True), (2, False)])
 
 
-class TestLaws(InferenceLaws):
+class TestLaws(InferenceLaws, FusedLaws):
     backend = chain
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from torchlinear.compiler import jit
+from torchlinear.kernels.cpu.exponential import exp, log
 from torchlinear.kernels.cpu.lanes import (
     blank,
-    exp,
     fill,
     flag_bits,
     lane_count,
@@ -37,6 +37,22 @@ def test_exp_is_right_to_two_units_in_the_last_place(dtype):
     special = np.array([0, -np.inf, np.nan, limits.min, np.log(limits.tiny)], dtype)
     exponentiate(special, out, (0, 0, 0))
     np.testing.assert_array_equal(out[:5], [1, 0, np.nan, 0, 0])
+
+
+@jit
+def take_logs(values, out):
+    zero = blank(values, (0,))
+    for start in range(0, len(values), lane_count(zero)):
+        store_some(out, (start,), log(load_some(zero, values, (start,), len(values) - start)), len(values) - start)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_log_is_right_to_three_units_in_the_last_place(dtype):
+    limits = np.finfo(dtype)
+    values = np.r_[np.geomspace(float(limits.tiny), 1e30, 50_000), np.linspace(0.5, 2, 50_001), np.nan].astype(dtype)
+    out = np.empty_like(values)
+    take_logs(values, out)
+    np.testing.assert_allclose(out, np.log(values.astype(np.longdouble)), rtol=3 * limits.eps)
 
 
 @pytest.mark.parametrize("count", [1, 16, 17, 47, 48])

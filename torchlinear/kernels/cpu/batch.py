@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.compiler import helper, jit
+from torchlinear.compiler import allocating_helper, helper, jit_unexpanded
 from torchlinear.kernels.cpu.lanes import (
     LINE_BYTES,
     Lanes,
@@ -56,11 +56,11 @@ class Results(NamedTuple):
     weights: Array  # float64 [B], the reduction's divisor included
     gradient: Array  # like the scores, zeros at first; empty if gradients are not wanted
     counts: Array  # float64 [parts,H,more than K], zeros at first: each thread's sum of the transitions' gradient
-    tables: Array  # [B or 1,H,K+1], zeros at first: that gradient as it is returned
+    tables: Array  # [B or 1,H,K+1], zeros at first: that gradient as it is returned; B may be 0 instead
     separate: bool  # whether each sequence has a value and a table of its own
 
 
-@jit
+@allocating_helper
 def aligned_rows(like: Array, rows: int, width: int) -> Array:
     """An uninitialised [rows,width] array of the dtype of `like` that starts on a cache line."""
     buffer = np.empty(rows * width + LINE_BYTES, like.dtype)
@@ -185,7 +185,7 @@ def subtract_gold(batch: Batch, rows: Array, length: int, weight: float, gradien
     counts[history, size] -= weight
 
 
-@jit
+@jit_unexpanded
 def prepare(batch: Batch, weights: Array, reduction: int, results: Results) -> None:
     """Give each sequence its share of the reduced value, and a value: NaN, or 0 if it is empty or has no weight."""
     divisor = 0.0
@@ -212,7 +212,7 @@ def hand_over(zero: Lanes, counts: Array, gradient: Array) -> None:
             store(counts, (history, column), zero)
 
 
-@jit
+@jit_unexpanded
 def finish(results: Results, value: Array) -> float:
     """Write the weighted `value` [B or 1], and add up the parts' counts if they are reduced. Return the total."""
     summed = 0.0

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit
+from torchlinear.compiler import helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
@@ -55,7 +55,7 @@ from torchlinear.kernels.cpu.lattice import (
 _SCORE, _PARENT, _STEP, _ROW, _LABEL = range(5)
 
 
-@jit
+@jit_unexpanded
 def search(part: int, start: int, stop: int, batch: Batch, paths: Array, totals: Array, tile: Tile) -> None:
     """Write `paths` [k,N] and their scores `totals` [B,k], which hold -100 and -inf beforehand."""
     size, zero = batch.scores.shape[2], blank(batch.transitions, tile)

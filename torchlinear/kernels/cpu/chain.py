@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchlinear.kernels.cpu import arrays
+from torchlinear.kernels.cpu import arrays, fused
 from torchlinear.kernels.cpu.batch import Array, Batch
 from torchlinear.kernels.cpu.messages import send, send_back
 from torchlinear.kernels.rows import live_rows
@@ -63,6 +63,64 @@ def hessian_product(
     """Multiply each sequence's Hessian of log Z by a direction: like the scores, and [B,*transitions.shape]."""
     batch = _batch(scores, transitions, offsets, mask)
     return _tensors(arrays.hessian_product(batch, _array(score_direction), _array(transition_direction)))
+
+
+def local_loss(
+    scores: Tensor,
+    transitions: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None,
+    labels: Tensor,
+    weights: Tensor | None,
+    length: int,
+    reduction: str,
+    gradients: bool,
+) -> tuple[Tensor, ...]:
+    """Return the NLL of a softmax at each token and its gradients, as `forward_backward` does."""
+    batch = _batch(scores, transitions, offsets, mask, labels)
+    return _tensors(fused.softmax_loss(batch, _optional(weights), reduction, gradients))
+
+
+softmax_loss = local_loss  # with transitions of shape [1,1]
+
+
+def partial_loss(
+    scores: Tensor,
+    transitions: Tensor,
+    offsets: Tensor,
+    mask: Tensor | None,
+    allowed: Tensor,
+    weights: Tensor | None,
+    length: int,
+    reduction: str,
+    gradients: bool,
+) -> tuple[Tensor, ...]:
+    """Return the NLL of all paths within `allowed` [N,K] and its gradients, likewise."""
+    batch = _batch(scores, transitions, offsets, mask)
+    return _tensors(fused.partial_loss(batch, _array(allowed), _optional(weights), reduction, gradients))
+
+
+def entropy(
+    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, *options: object
+) -> tuple[Tensor, ...] | None:
+    """Return the entropies [B] and their gradients, or None. Only a loss's last option, `gradients`, counts."""
+    results = fused.entropy(_batch(scores, transitions, offsets, mask), bool(options[-1]))
+    return None if results is None else _tensors(results)
+
+
+def local_scores(
+    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int
+) -> Tensor | None:
+    """Return a MEMM's scores with its normalisers folded in, or None if they are paired."""
+    result = fused.normalised_scores(_batch(scores, transitions, offsets, mask))
+    return None if result is None else torch.from_numpy(result)
+
+
+def marginals(
+    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int
+) -> tuple[Tensor, ...]:
+    """Return log Z [B] and the marginals, without the expected transitions."""
+    return _tensors(arrays.marginals(_batch(scores, transitions, offsets, mask)))
 
 
 def _array(tensor: Tensor) -> Array:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit
+from torchlinear.compiler import helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
@@ -31,10 +31,10 @@ from torchlinear.kernels.cpu.batch import (
     subtract_gold,
     zigzag,
 )
+from torchlinear.kernels.cpu.exponential import exp
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
-    exp,
     fill,
     flag_bits,
     lane_count,
@@ -70,7 +70,7 @@ class Workspace(NamedTuple):
     peaks: Array  # float64 [T]
 
 
-@jit
+@jit_unexpanded
 def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile: Tile) -> None:
     """Do the sequences from `start` to `stop`, leaving NaN for any that fails the guard or is not finite."""
     like, size = batch.transitions, batch.scores.shape[2]
@@ -104,6 +104,8 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
         if results.gradient.size:
             weight, counts = results.weights[sequence], results.counts[part]
             _backward(zero, work, length, weight, results.gradient)
+            if results.separate and not results.tables.size:
+                continue
             add_counts(
                 zero, work.forward, work.factors[1:], steps[: length - 1], work.table[:size], weight, counts, 0, 1
             )

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit
+from torchlinear.compiler import helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import Array, Batch, aligned_rows, find_rows, hand_over, top_transition
 from torchlinear.kernels.cpu.lanes import blank, lane_count, load, store, total, where
 from torchlinear.kernels.cpu.lattice import edge_scores, source, sources, state_scores, targets
@@ -30,7 +30,7 @@ from torchlinear.kernels.cpu.log_space import (
 )
 
 
-@jit
+@jit_unexpanded
 def multiply(
     part: int,
     start: int,

@@ -1,4 +1,4 @@
-"""Explicit vectors for Numba kernels: the only file that speaks LLVM.
+"""Explicit vectors for Numba kernels: with `exponential` and `transposing`, the only code that speaks LLVM.
 
 A `Lanes` value is a fixed number of floats held in registers. `+ - * /` and comparisons work lane by lane, with
 scalars broadcast, and a product feeding a sum is fused. These are plain LLVM vectors, which the compiler cuts to fit
@@ -7,23 +7,23 @@ tuple with one integer for each axis of a C-contiguous array.
 
     zero = blank(table, (0, 0))                   # two cache lines of the table's dtype: 32 float32, or 16 float64
     row = load(zero, table, (3, 0)) * 2.0
-    store(table, (3, 0), where(row > 1.0, exp(zero - row), 0.0))
+    store(table, (3, 0), where(row > 1.0, zero - row, 0.0))
 """
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from typing import Any, cast
 
-import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 LINE_BYTES = 64
+HAS_AVX512 = "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
 Lanes = Any
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
@@ -40,17 +40,17 @@ class LanesType(types.Type):  # type: ignore[misc]
         super().__init__(f"Lanes{count}x{bits}")
 
 
-def _vector(kind: LanesType) -> Any:
+def vector_type(kind: LanesType) -> Any:
     """The LLVM type of one piece."""
     return ir.VectorType({1: ir.IntType(1), 32: ir.FloatType(), 64: ir.DoubleType()}[kind.bits], kind.piece_lanes)
 
 
 register_model(LanesType)(
-    lambda manager, kind: models.PrimitiveModel(manager, kind, ir.ArrayType(_vector(kind), kind.pieces))
+    lambda manager, kind: models.PrimitiveModel(manager, kind, ir.ArrayType(vector_type(kind), kind.pieces))
 )
 
 
-class _Emitter:
+class Emitter:
     """Writes the instructions of one call, for one piece of its vectors."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any, piece: int) -> None:
@@ -70,7 +70,7 @@ class _Emitter:
     def convert(self, value: Any, bits: int, kind: LanesType) -> Any:
         if bits == kind.bits:
             return value
-        return (self.builder.fpext if bits < kind.bits else self.builder.fptrunc)(value, _vector(kind))
+        return (self.builder.fpext if bits < kind.bits else self.builder.fptrunc)(value, vector_type(kind))
 
     def repeat(self, scalar: Any, kind: LanesType) -> Any:
         single = self.builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, _INT32(0))
@@ -93,7 +93,7 @@ class _Emitter:
         """A pointer to this piece of the lanes that begin at `element`, and their type as stored."""
         stored = LanesType(self.kinds[argument].dtype.bitwidth, like.count)
         pointer = self.builder.gep(self.element(argument), [_INT32(self.numbers(like).start)])
-        return self.builder.bitcast(pointer, _vector(stored).as_pointer()), stored
+        return self.builder.bitcast(pointer, vector_type(stored).as_pointer()), stored
 
     def leading(self, argument: int, like: LanesType) -> Any:
         """Flags on as many first lanes as an integer argument says."""
@@ -118,15 +118,15 @@ class _Emitter:
         return self.builder.extract_element(value, _INT32(0))
 
 
-def _lowering(emit: Callable[[_Emitter], Any]) -> Callable[..., Any]:
+def _lowering(emit: Callable[[Emitter], Any]) -> Callable[..., Any]:
     """Numba's code generator for `emit`, which runs once for a scalar result and otherwise once for each piece."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         result = signature.return_type
         if isinstance(result, types.Number):
-            return emit(_Emitter(context, builder, signature, values, 0))
+            return emit(Emitter(context, builder, signature, values, 0))
         count = _widest(result, *signature.args).pieces
-        pieces = [emit(_Emitter(context, builder, signature, values, piece)) for piece in range(count)]
+        pieces = [emit(Emitter(context, builder, signature, values, piece)) for piece in range(count)]
         return None if result == types.void else cgutils.pack_array(builder, pieces)
 
     return lower
@@ -140,190 +140,176 @@ def _widest(*kinds: Any) -> LanesType:
     return max((kind for kind in kinds if isinstance(kind, LanesType)), key=lambda kind: kind.bits)
 
 
-def _emits(result: Any, kinds: tuple[Any, ...], emit: Callable[[_Emitter], Any]) -> Any:
+def emits(result: Any, kinds: tuple[Any, ...], emit: Callable[[Emitter], Any]) -> Any:
     return result(*kinds), _lowering(emit)
 
 
-def _primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
+def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     """Callers pass the arguments after the first; `definition` sees their types and says what to emit."""
     return cast(Callable[..., Any], intrinsic(definition))
 
 
-@_primitive
+@primitive
 def blank(_: Any, array: Any, tile: Any) -> Any:
     """Zeros of the array's dtype, filling as many cache lines as the tuple `tile` has items."""
     kind = LanesType(array.dtype.bitwidth, len(tile) * 8 * LINE_BYTES // array.dtype.bitwidth)
-    return _emits(kind, (array, tile), lambda call: _vector(kind)(None))
+    return emits(kind, (array, tile), lambda call: vector_type(kind)(None))
 
 
-@_primitive
+@primitive
 def lane_count(_: Any, like: Any) -> Any:
     """The number of lanes, a constant to the compiler."""
-    return _emits(types.int64, (like,), lambda call: _INT64(like.count))
+    return emits(types.int64, (like,), lambda call: _INT64(like.count))
 
 
-@_primitive
+@primitive
 def lane_numbers(_: Any, like: Any) -> Any:
     """0, 1, 2, ... as floats."""
-    return _emits(like, (like,), lambda call: _vector(like)([float(lane) for lane in call.numbers(like)]))
+    return emits(like, (like,), lambda call: vector_type(like)([float(lane) for lane in call.numbers(like)]))
 
 
-@_primitive
+@primitive
 def fill(_: Any, like: Any, value: Any) -> Any:
     """A scalar in every lane."""
-    return _emits(like, (like, value), lambda call: call.lanes(1, like))
+    return emits(like, (like, value), lambda call: call.lanes(1, like))
 
 
-@_primitive
+@primitive
 def doubles(_: Any, value: Any) -> Any:
     """The same lanes in float64."""
-    return _emits(LanesType(64, value.count), (value,), lambda call: call.lanes(0, call.result))
+    return emits(LanesType(64, value.count), (value,), lambda call: call.lanes(0, call.result))
 
 
-@_primitive
+@primitive
 def load(_: Any, like: Any, array: Any, index: Any) -> Any:
     """The elements from `index` on, converted to the type of `like`."""
 
-    def emit(call: _Emitter) -> Any:
+    def emit(call: Emitter) -> Any:
         pointer, stored = call.address(1, like)
-        return call.convert(call.builder.load(pointer, align=4, typ=_vector(stored)), stored.bits, like)
+        return call.convert(call.builder.load(pointer, align=4, typ=vector_type(stored)), stored.bits, like)
 
-    return _emits(like, (like, array, index), emit)
+    return emits(like, (like, array, index), emit)
 
 
-@_primitive
+@primitive
 def repeat(_: Any, like: Any, array: Any, index: Any) -> Any:
     """The element at `index` in every lane. Unlike `array[index]`, it spends no time on negative indices."""
 
-    def emit(call: _Emitter) -> Any:
+    def emit(call: Emitter) -> Any:
         element = call.builder.load(call.element(1))
         return call.repeat(call.context.cast(call.builder, element, array.dtype, _scalar(like)), like)
 
-    return _emits(like, (like, array, index), emit)
+    return emits(like, (like, array, index), emit)
 
 
-@_primitive
+@primitive
 def load_some(_: Any, rest: Any, array: Any, index: Any, count: Any) -> Any:
     """Like `load`, but touches at most `count` elements. The other lanes are those of `rest`."""
 
-    def emit(call: _Emitter) -> Any:
+    def emit(call: Emitter) -> Any:
         pointer, stored = call.address(1, rest)
         arguments = [pointer, _INT32(4), call.leading(3, rest), call.lanes(0, stored)]
-        return call.convert(call.masked("load", stored, _vector(stored), arguments), stored.bits, rest)
+        return call.convert(call.masked("load", stored, vector_type(stored), arguments), stored.bits, rest)
 
-    return _emits(rest, (rest, array, index, count), emit)
+    return emits(rest, (rest, array, index, count), emit)
 
 
-@_primitive
+@primitive
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     """Write the lanes from `index` on, converted to the array's dtype."""
 
-    def emit(call: _Emitter) -> None:
+    def emit(call: Emitter) -> None:
         pointer, stored = call.address(0, value)
         call.builder.store(call.lanes(2, stored), pointer, align=4)
 
-    return _emits(types.void, (array, index, value), emit)
+    return emits(types.void, (array, index, value), emit)
 
 
-@_primitive
+@primitive
 def store_some(_: Any, array: Any, index: Any, value: Any, count: Any) -> Any:
     """Like `store`, but touches at most `count` elements."""
 
-    def emit(call: _Emitter) -> None:
-        pointer, stored = call.address(0, value)
-        arguments = [call.lanes(2, stored), pointer, _INT32(4), call.leading(3, value)]
-        call.masked("store", stored, ir.VoidType(), arguments)
+    def emit(call: Emitter) -> None:
+        builder, (pointer, stored) = call.builder, call.address(0, value)
+        lanes, flags = call.lanes(2, stored), call.leading(3, value)
+        if HAS_AVX512:
+            call.masked("store", stored, ir.VoidType(), [lanes, pointer, _INT32(4), flags])
+            return
+        # AVX2's masked store is very slow on AMD's processors, so only a register that is partly wanted gets one.
+        register = LanesType(stored.bits, min(stored.piece_lanes, 256 // stored.bits))
+        limit = call.context.cast(builder, call.values[3], count, types.int64)
+        for first in range(0, stored.piece_lanes, register.count):
+            own, before = range(first, first + register.count), call.numbers(value).start + first
+            place = builder.gep(
+                builder.bitcast(pointer, vector_type(register).as_pointer()), [_INT32(first // len(own))]
+            )
+            with builder.if_else(builder.icmp_signed(">=", limit, _INT64(before + len(own)))) as (whole, less):
+                with whole:
+                    builder.store(call.pick(lanes, own), place, align=4)
+                with less, builder.if_then(builder.icmp_signed(">", limit, _INT64(before))):
+                    arguments = [call.pick(lanes, own), place, _INT32(4), call.pick(flags, own)]
+                    call.masked("store", register, ir.VoidType(), arguments)
 
-    return _emits(types.void, (array, index, value, count), emit)
+    return emits(types.void, (array, index, value, count), emit)
 
 
-@_primitive
+@primitive
 def where(_: Any, flags: Any, chosen: Any, other: Any) -> Any:
     """`chosen` in the flagged lanes and `other` in the rest. One of the two may be a scalar."""
     kind = _widest(chosen, other)
 
-    def emit(call: _Emitter) -> Any:
+    def emit(call: Emitter) -> Any:
         return call.builder.select(call.lanes(0, flags), call.lanes(1, kind), call.lanes(2, kind))
 
-    return _emits(kind, (flags, chosen, other), emit)
+    return emits(kind, (flags, chosen, other), emit)
 
 
-@_primitive
+@primitive
 def maximum(_: Any, left: Any, right: Any) -> Any:
     """The larger in each lane; `left` if either is NaN."""
-    return _emits(left, (left, right), lambda call: call.larger(call.lanes(0, left), call.lanes(1, left)))
+    return emits(left, (left, right), lambda call: call.larger(call.lanes(0, left), call.lanes(1, left)))
 
 
-@_primitive
+@primitive
+def pick(_: Any, value: Any, lane: Any) -> Any:
+    """One lane of a vector that is a single piece."""
+
+    def emit(call: Emitter) -> Any:
+        return call.builder.extract_element(call.lanes(0, value), call.values[1])
+
+    return emits(_scalar(value), (value, lane), emit)
+
+
+@primitive
 def total(_: Any, value: Any) -> Any:
     """The sum of the lanes."""
-    return _emits(_scalar(value), (value,), lambda call: call.fold(call.builder.fadd))
+    return emits(_scalar(value), (value,), lambda call: call.fold(call.builder.fadd))
 
 
-@_primitive
+@primitive
 def largest(_: Any, value: Any) -> Any:
     """The largest lane. NaN may or may not be noticed."""
-    return _emits(_scalar(value), (value,), lambda call: call.fold(call.larger))
+    return emits(_scalar(value), (value,), lambda call: call.fold(call.larger))
 
 
-@_primitive
+@primitive
 def flag_bits(_: Any, flags: Any) -> Any:
     """At most 64 flags as an integer, with lane 0 in the lowest bit."""
 
-    def emit(call: _Emitter) -> Any:
+    def emit(call: Emitter) -> Any:
         builder, bits = call.builder, _INT64(0)
         for number, piece in enumerate(cgutils.unpack_tuple(builder, call.values[0])):
             piece = builder.zext(builder.bitcast(piece, ir.IntType(flags.piece_lanes)), _INT64)
             bits = builder.or_(bits, builder.shl(piece, _INT64(number * flags.piece_lanes)))
         return bits
 
-    return _emits(types.int64, (flags,), emit)
+    return emits(types.int64, (flags,), emit)
 
 
-@_primitive
+@primitive
 def lowest_bit(_: Any, bits: Any) -> Any:
     """The place of the lowest set bit; 64 if there is none."""
-    return _emits(types.int64, (types.int64,), lambda call: call.builder.cttz(call.values[0], ir.IntType(1)(0)))
-
-
-@_primitive
-def exp(_: Any, value: Any) -> Any:
-    """e^x for x <= 0, to about one unit in the last place. NaN stays; 0 replaces what is nearly subnormal.
-
-    x = n log 2 + r with n whole and |r| <= log 2 / 2, so e^x = 2^n e^r, and a short Taylor series gives e^r.
-    """
-    limits: Any = np.finfo(f"float{value.bits}")
-    # Adding this rounds to a whole number and leaves it, with the exponent's bias, in the lowest bits.
-    rounder = 1.5 * 2.0**limits.nmant + limits.maxexp - 1
-    log2_parts = (0.693359375, -2.1219444005469057e-4)
-
-    def emit(call: _Emitter) -> Any:
-        builder, x, floats = call.builder, call.lanes(0, value), _vector(value)
-        integers = ir.VectorType(ir.IntType(value.bits), value.piece_lanes)
-
-        def constant(number: float) -> Any:
-            return floats([float(limits.dtype.type(number))] * value.piece_lanes)
-
-        def multiply_add(left: Any, right: Any, addend: Any) -> Any:
-            return builder.fadd(builder.fmul(left, right, flags=["contract"]), addend, flags=["contract"])
-
-        rounded = multiply_add(x, constant(1 / math.log(2)), constant(rounder))
-        whole, rest = builder.fsub(rounded, constant(rounder)), x
-        for part in log2_parts:
-            rest = multiply_add(whole, constant(-part), rest)
-        # Horner's rule in r^2, on pairs of terms, halves the chain of dependent operations.
-        degree, square = 7 if value.bits == 32 else 13, builder.fmul(rest, rest)
-        pairs = [
-            multiply_add(constant(1 / math.factorial(power)), rest, constant(1 / math.factorial(power - 1)))
-            for power in range(degree, 1, -2)
-        ]
-        tail = functools.reduce(lambda series, pair: multiply_add(series, square, pair), pairs)
-        series = builder.fadd(multiply_add(tail, square, rest), constant(1))
-        scale = builder.shl(builder.bitcast(rounded, integers), integers([int(limits.nmant)] * value.piece_lanes))
-        vanishes = builder.fcmp_ordered("<", x, constant(math.log(limits.tiny) + 1))
-        return builder.select(vanishes, constant(0), builder.fmul(series, builder.bitcast(scale, floats)))
-
-    return _emits(value, (value,), emit)
+    return emits(types.int64, (types.int64,), lambda call: call.builder.cttz(call.values[0], ir.IntType(1)(0)))
 
 
 def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any], *, compares: bool = False) -> None:
@@ -334,7 +320,7 @@ def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any], *, com
             kind = _widest(*kinds)
             return (LanesType(1, kind.count) if compares else kind)(*kinds)
 
-    def apply(call: _Emitter) -> Any:
+    def apply(call: Emitter) -> Any:
         kind = _widest(*call.kinds)
         return emit(call.builder, call.lanes(0, kind), call.lanes(1, kind))
 

@@ -9,7 +9,7 @@ to their terms in that sum. This serves paired scores at second order, and whate
 import math
 from typing import NamedTuple
 
-from torchlinear.compiler import helper, integer, jit
+from torchlinear.compiler import allocating_helper, helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
@@ -23,10 +23,10 @@ from torchlinear.kernels.cpu.batch import (
     subtract_gold,
     top_transition,
 )
+from torchlinear.kernels.cpu.exponential import exp
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
-    exp,
     fill,
     lane_count,
     load,
@@ -72,7 +72,7 @@ class Workspace(NamedTuple):
     marginals: Array
 
 
-@jit
+@allocating_helper
 def new_workspace(batch: Batch, start: int, stop: int) -> Workspace:
     size = batch.scores.shape[2]
     lattice, ways = new_lattice(size, most_rows(batch, start, stop)), new_ways(len(batch.transitions))
@@ -82,7 +82,7 @@ def new_workspace(batch: Batch, start: int, stop: int) -> Workspace:
     return Workspace(lattice, ways, alpha, maxima, aligned_rows(like, rows, width), aligned_rows(like, rows, width))
 
 
-@jit
+@jit_unexpanded
 def sweep(part: int, start: int, stop: int, batch: Batch, results: Results) -> None:
     """Do those of the sequences from `start` to `stop` that have no value yet."""
     work = new_workspace(batch, start, stop)
@@ -106,7 +106,7 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results) -> N
             else:
                 _backward(batch, work, length, weight, results.gradient, counts)
                 subtract_gold(batch, rows, length, weight, results.gradient, counts)
-            if results.separate:
+            if results.separate and results.tables.size:
                 hand_over(blank(counts, TILE), counts, results.tables[sequence])
 
 

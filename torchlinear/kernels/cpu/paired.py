@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit
+from torchlinear.compiler import helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     FAR,
     Array,
@@ -27,11 +27,11 @@ from torchlinear.kernels.cpu.batch import (
     subtract_gold,
     token_peak,
 )
+from torchlinear.kernels.cpu.exponential import exp
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
     doubles,
-    exp,
     fill,
     flag_bits,
     lane_count,
@@ -59,7 +59,7 @@ class Workspace(NamedTuple):
     peaks: Array  # float64 [T]
 
 
-@jit
+@jit_unexpanded
 def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile: Tile) -> None:
     """Do the sequences from `start` to `stop`, leaving NaN for any that fails the guard or is not finite."""
     like, size = batch.transitions, batch.scores.shape[2]
@@ -90,7 +90,7 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
             weight, counts = results.weights[sequence], results.counts[part]
             _backward(zero, work, length, weight, results.gradient, counts)
             subtract_gold(batch, work.rows, length, weight, results.gradient, counts)
-            if results.separate:
+            if results.separate and results.tables.size:
                 hand_over(zero, counts, results.tables[sequence])
 
 

@@ -2,22 +2,25 @@
 
 import math
 
-from torchlinear.compiler import jit
+from torchlinear.compiler import jit_unexpanded
 from torchlinear.kernels.cpu.batch import Array, Batch, find_rows, top_transition
 from torchlinear.kernels.cpu.lanes import blank
 from torchlinear.kernels.cpu.log_space import TILE, forward, new_workspace, weigh_ways
 
 
-@jit
-def draw(part: int, start: int, stop: int, batch: Batch, uniforms: Array, paths: Array) -> None:
-    """Turn `uniforms` [S,N] into `paths` [S,N]. Dead rows, and sequences with no legal path, are left as they are."""
+@jit_unexpanded
+def draw(part: int, start: int, stop: int, batch: Batch, uniforms: Array, paths: Array, totals: Array) -> None:
+    """Turn `uniforms` [S,N] into `paths` [S,N], for the sequences whose entry in `totals` [B] is NaN.
+
+    Dead rows, and sequences with no legal path, are left as they are.
+    """
     work = new_workspace(batch, start, stop)
     rows, ways = work.lattice.rows, work.ways
     if not top_transition(blank(work.alpha, TILE), batch) < math.inf:
         return
     for sequence in range(start, stop):
         length = find_rows(batch, sequence, rows)
-        if length == 0 or not math.isfinite(forward(batch, work, length)):
+        if length == 0 or not math.isnan(totals[sequence]) or not math.isfinite(forward(batch, work, length)):
             continue
         for path in range(len(paths)):
             row, label = 0, batch.scores.shape[2]

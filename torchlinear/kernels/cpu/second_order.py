@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit
+from torchlinear.compiler import helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
@@ -31,10 +31,10 @@ from torchlinear.kernels.cpu.batch import (
     top_transition,
     used_columns,
 )
+from torchlinear.kernels.cpu.exponential import exp
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
     blank,
-    exp,
     fill,
     flag_bits,
     lane_count,
@@ -61,7 +61,7 @@ class Workspace(NamedTuple):
     beta: Array  # [1,W]
 
 
-@jit
+@jit_unexpanded
 def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile: Tile) -> None:
     """Do the sequences from `start` to `stop`, leaving NaN for any that fails the guard or is not finite."""
     like, size = batch.transitions, batch.scores.shape[2]
@@ -93,6 +93,8 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
         if results.gradient.size:
             weight, counts = results.weights[sequence], results.counts[part]
             _backward(zero, lattice, work, length, weight, results.gradient)
+            if results.separate and not results.tables.size:
+                continue
             _group_by_label(lattice, length, picks, ends)
             for label in range(size + 1):
                 group = picks[ends[label - 1] if label else 0 : ends[label]]

@@ -53,8 +53,13 @@ def split_evenly(count: int, cost: float) -> list[int]:
 
 def split_rows(offsets: NDArray[Any], cost: float) -> list[int]:
     """Like `split_evenly`, for items whose sizes are the steps of `offsets` [items + 1]."""
+    return split_into(offsets, count_parts(cost))
+
+
+def split_into(offsets: NDArray[Any], parts: int) -> list[int]:
+    """Bounds that cut the items between `offsets` into at most so many `parts` of about equal size."""
     count = len(offsets) - 1
-    parts = min(count, count_parts(cost))
+    parts = min(count, parts)
     if parts <= 1:
         return [0, count]
     first, size = int(offsets[0]), int(offsets[-1] - offsets[0])

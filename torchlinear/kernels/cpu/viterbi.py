@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, jit
+from torchlinear.compiler import helper, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     FAR,
     IGNORE,
@@ -41,7 +41,7 @@ from torchlinear.kernels.cpu.lanes import (
 )
 
 
-@jit
+@jit_unexpanded
 def decode(part: int, start: int, stop: int, batch: Batch, paths: Array, totals: Array, tile: Tile) -> None:
     """Write the labels `paths` [N] and scores `totals` [B] of the sequences from `start` to `stop`."""
     like, size = batch.transitions, batch.scores.shape[2]

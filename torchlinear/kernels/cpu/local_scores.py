@@ -1,0 +1,160 @@
+"""Fold a MEMM's local normalisers into its plain scores, as `kernels.local.local_scores` defines it.
+
+    normaliser_t(history) = log sum_k exp(scores_t(k) - peak) * exp(transitions(history, k) - best) + best
+
+That is a matrix product. A sum so small that underflow could have changed it (see `scaled`) is redone in log space.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from torchlinear.compiler import helper, integer, jit_unexpanded
+from torchlinear.kernels.cpu.batch import Array, Batch, aligned_rows, find_rows, most_rows, padded
+from torchlinear.kernels.cpu.exponential import exp, log
+from torchlinear.kernels.cpu.lanes import (
+    Lanes,
+    blank,
+    fill,
+    flag_bits,
+    lane_count,
+    largest,
+    load,
+    load_some,
+    lowest_bit,
+    maximum,
+    repeat,
+    store,
+    store_some,
+    total,
+    where,
+)
+from torchlinear.kernels.cpu.local_loss import TILE, fill_closings
+from torchlinear.kernels.cpu.scaled import floor_of
+
+# This many tokens share each read of the table.
+_TOGETHER = 4
+
+
+class Workspace(NamedTuple):
+    """One thread's buffers. A history is one of A earlier labels (1 at order 1) and a last one. W is K, padded."""
+
+    table: Array  # [(earlier,k),W]: the exponentiated transitions, with the last label along the row
+    best: Array  # [A,W]: each history's largest transition
+    closings: Array  # [2,W]: what `fill_closings` gives
+    centred: Array  # [T,W]: the scores less their peaks
+    powers: Array  # [T+3,W]: their exponentials
+    rows: Array  # [T]
+
+
+@jit_unexpanded
+def fold(part: int, start: int, stop: int, batch: Batch, result: Array) -> None:
+    """Write the live rows of `result` [N,A,K] for the sequences from `start` to `stop`."""
+    like, (_, earlier, size), zero = batch.transitions, result.shape, blank(result, TILE)
+    width, longest = padded(size, zero), most_rows(batch, start, stop)
+    work = Workspace(
+        aligned_rows(like, earlier * size, width),
+        aligned_rows(like, earlier, width),
+        aligned_rows(like, integer(2), width),
+        aligned_rows(like, longest, width),
+        aligned_rows(like, longest + _TOGETHER - 1, width),
+        np.empty(longest, np.int64),
+    )
+    fill_closings(batch, work.closings[0], work.closings[1])
+    _fill_table(zero, like, work)
+    for sequence in range(start, stop):
+        length = find_rows(batch, sequence, work.rows)
+        if length:
+            _centre(zero, batch.scores, work, length)
+            opening = _normaliser(like, work.centred[0], len(like) - 1)
+            for label in range(size):
+                work.centred[0, label] -= opening
+            for oldest in range(earlier):
+                for column in range(0, size, lane_count(zero)):
+                    _fold_column(zero, like, work, length, oldest, column, result)
+
+
+@helper
+def _fill_table(zero: Lanes, transitions: Array, work: Workspace) -> None:
+    size = transitions.shape[1] - 1
+    for oldest in range(len(work.best)):
+        table = work.table[oldest * size : (oldest + 1) * size]
+        for last in range(table.shape[1]):
+            for label in range(size):
+                table[label, last] = transitions[oldest * (size + 1) + last, label] if last < size else -math.inf
+        for column in range(0, size, lane_count(zero)):
+            high = fill(zero, -math.inf)
+            for label in range(size):
+                high = maximum(high, load(zero, table, (label, column)))
+            store(work.best, (oldest, column), high)
+            for label in range(size):
+                values = load(zero, table, (label, column)) - where(high > -math.inf, high, 0.0)
+                store(table, (label, column), exp(values))
+
+
+@helper
+def _centre(zero: Lanes, scores: Array, work: Workspace, length: int) -> None:
+    """Fill in `centred` and `powers`. A row with NaN or +inf becomes NaN."""
+    size, lowest = scores.shape[2], fill(zero, -math.inf)
+    for step in range(length):
+        high, faults, closing = lowest, zero, step == length - 1
+        for column in range(0, size, lane_count(zero)):
+            values = load_some(lowest, scores, (work.rows[step], 0, column), size - column)
+            faults += where(values < math.inf, zero, math.nan)
+            values += load(zero, work.closings, (closing, column))
+            high = maximum(high, values)
+            store(work.centred, (step, column), values)
+        peak = largest(high)
+        peak = (peak if peak > -math.inf else total(zero)) + total(faults)
+        for column in range(0, size, lane_count(zero)):
+            values = load(zero, work.centred, (step, column)) - peak
+            store(work.centred, (step, column), values)
+            store(work.powers, (step, column), exp(values))
+    for step in range(length, length + _TOGETHER - 1):
+        for column in range(0, size, lane_count(zero)):
+            store(work.powers, (step, column), zero)
+
+
+@helper
+def _normaliser(transitions: Array, scores: Array, history: int) -> float:
+    """One normaliser, in log space. A history that no label may follow is on no legal path, and gets 0."""
+    top, mass = -math.inf, 0.0
+    for label in range(transitions.shape[1] - 1):
+        logit = np.float64(scores[label]) + transitions[history, label]
+        if logit > top:
+            top, mass = logit, mass * math.exp(top - logit) + 1
+        elif logit != -math.inf:
+            mass += math.exp(logit - top)
+    return 0.0 if mass == 0 else top + math.log(mass)
+
+
+@helper
+def _fold_column(
+    zero: Lanes, transitions: Array, work: Workspace, length: int, oldest: int, column: int, result: Array
+) -> None:
+    """Write one vector of each token's result: its scores, less the next token's normalisers."""
+    size, floor, best = result.shape[2], floor_of(result), load(zero, work.best, (oldest, column))
+    for block in range(1, length, _TOGETHER):
+        first = second = third = fourth = zero
+        for label in range(size):
+            weights = load(zero, work.table, (oldest * size + label, column))
+            first += weights * repeat(zero, work.powers, (block, label))
+            second += weights * repeat(zero, work.powers, (block + 1, label))
+            third += weights * repeat(zero, work.powers, (block + 2, label))
+            fourth += weights * repeat(zero, work.powers, (block + 3, label))
+        for step in range(block, block + _TOGETHER if block + _TOGETHER < length else length):
+            row, normalisers = work.rows[step - 1], where(best > -math.inf, log(first) + best, 0.0)
+            store_some(
+                result, (row, oldest, column), load(zero, work.centred, (step - 1, column)) - normalisers, size - column
+            )
+            weak = flag_bits((best > -math.inf) & (first < floor))
+            while weak:
+                last = column + lowest_bit(weak)
+                exact = _normaliser(transitions, work.centred[step], oldest * (size + 1) + last)
+                result[row, oldest, last] = work.centred[step - 1, last] - exact
+                weak &= weak - 1
+            first, second, third = second, third, fourth
+    store_some(
+        result, (work.rows[length - 1], oldest, column), load(zero, work.centred, (length - 1, column)), size - column
+    )
