@@ -112,7 +112,7 @@ class Chain:
 
     def marginals(self) -> Tensor:
         """Return p(y_t = k) as [B,T,K], zero where masked."""
-        log_z, marginals = fused.marginals(*self._inputs())
+        log_z, marginals = fused.marginals(*self.kernel_inputs())
         self._refuse_infinite(log_z)
         return self._unpack(lattice.onto_scores(marginals, 2))
 
@@ -189,7 +189,7 @@ class Chain:
             log_z, marginals, counts = chain._expectations()
             return _not_negative(log_z - chain._expected(marginals, counts, chain.scores, chain.transitions))
 
-        return fused.loss(entropy, *self._inputs(), None, None, "none")
+        return fused.loss(entropy, *self.kernel_inputs(), None, None, "none")
 
     def kl(self, other: "Chain") -> Tensor:
         """Return KL(self || other) [B], for a chain over the same positions; inf if it forbids a path of this one."""

@@ -41,7 +41,9 @@ class Softmax(ChainModel):
         if not chain.scores.is_cpu:
             return softmax_loss(chain.scores)
         no_transitions = chain.transitions[:1, :1]
-        return fused.loss(softmax_loss, chain.scores, no_transitions, *chain._inputs()[2:], labels, weights, reduction)
+        return fused.loss(
+            softmax_loss, chain.scores, no_transitions, *chain.kernel_inputs()[2:], labels, weights, reduction
+        )
 
     def _losses(self, chain: Chain, targets: Targets) -> Tensor:
         return rows.sum_by_sequence(losses.token_losses(chain.scores, targets), chain.layout.offsets)

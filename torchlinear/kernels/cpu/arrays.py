@@ -11,6 +11,7 @@ the kernel on the left, which sweeps several sequences at once along the legal t
     topk                                best_paths
     sample             lockstep_paths   sampling
     hessian_product                     hessian
+    local_scores                        normalisers
 
 A sum over paths declines a sequence on which it would underflow. That is tried again in lockstep in float64, if there
 are many labels, and last in `log_space`, which also serves paired scores at second order.
@@ -30,6 +31,7 @@ from torchlinear.kernels.cpu import (
     lockstep_loss,
     lockstep_paths,
     log_space,
+    normalisers,
     paired,
     sampling,
     second_order,
@@ -120,11 +122,8 @@ def sweep(
     (kernel, cost), visited = _SWEEPS[batch.order, batch.scores.shape[1] == 1], per_token(batch)
     parts = count_parts(cost * visited * len(batch.scores))
     results = new_results(batch, weights, reduction, gradients, parts, tables)
-    done = (
-        try_lockstep(_LOCKSTEP_SWEEP, batch, cost * visited, parts, results.values, results)
-        if tables or _is_large(batch)
-        else False
-    )
+    worth_trying = (gradients and tables) or _is_large(batch)
+    done = worth_trying and try_lockstep(_LOCKSTEP_SWEEP, batch, cost * visited, parts, results.values, results)
     if not done and kernel is not None:
         run_parts(kernel, split_into(batch.offsets, parts), batch, results, _sweep_tile(batch))
     value = np.empty(len(results.values) if results.separate else 1, batch.scores.dtype)
@@ -237,6 +236,16 @@ def sample(batch: Batch, uniforms: Array) -> Array:
     if np.isnan(totals).any():
         run_parts(sampling.draw, bounds, batch, uniforms, paths, totals)
     return paths
+
+
+def local_scores(batch: Batch) -> Array:
+    """Return a MEMM's scores as those of an ordinary chain. They are paired if these are, and at order 2."""
+    count, previous, size = batch.scores.shape
+    plain = previous == 1 and batch.order == 1
+    result = np.zeros((count, 1 if plain else size + 1, size), batch.scores.dtype)
+    kernel, cost = (normalisers.fold, _VITERBI_COST) if previous == 1 else (normalisers.fold_paired, _LOG_SPACE_COST)
+    run_parts(kernel, _split(batch, cost), batch, result)
+    return result[:, 0] if plain else result
 
 
 def hessian_product(batch: Batch, score_direction: Array, transition_direction: Array) -> tuple[Array, Array]:

@@ -108,12 +108,9 @@ def entropy(
     return None if results is None else _tensors(results)
 
 
-def local_scores(
-    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int
-) -> Tensor | None:
-    """Return a MEMM's scores with its normalisers folded in, or None if they are paired."""
-    result = fused.normalised_scores(_batch(scores, transitions, offsets, mask))
-    return None if result is None else torch.from_numpy(result)
+def local_scores(scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int) -> Tensor:
+    """Return a MEMM's scores with its normalisers folded in."""
+    return torch.from_numpy(arrays.local_scores(_batch(scores, transitions, offsets, mask)))
 
 
 def marginals(

@@ -5,16 +5,16 @@ import math
 import numpy as np
 
 from torchlinear.compiler import integer, jit
-from torchlinear.kernels.cpu import arrays, local_loss, local_scores, lockstep_entropy
+from torchlinear.kernels.cpu import arrays, local_loss, lockstep_entropy
 from torchlinear.kernels.cpu.arrays import Gradients
 from torchlinear.kernels.cpu.batch import Array, Batch, find_rows, most_rows, token_peak
 from torchlinear.kernels.cpu.lanes import blank
 from torchlinear.kernels.cpu.planning import Lockstep, try_lockstep
-from torchlinear.kernels.cpu.threads import count_parts, run_parts, split_into, split_rows
+from torchlinear.kernels.cpu.threads import count_parts, run_parts, split_into
 
 _LOCKSTEP_ENTROPY = Lockstep(lockstep_entropy.sweep, 4, 30, 20, copies=2)
-# Rough nanoseconds for each transition at each token: of the entropy's definition, and of the product for normalisers.
-_ENTROPY_COST, _NORMALISER_COST = 4.0, 0.04
+# Rough nanoseconds that the entropy's definition takes for each transition at each token.
+_ENTROPY_COST = 4.0
 
 
 def softmax_loss(batch: Batch, weights: Array | None, reduction: str, gradients: bool) -> Gradients:
@@ -23,17 +23,6 @@ def softmax_loss(batch: Batch, weights: Array | None, reduction: str, gradients:
     results = arrays.new_results(batch, weights, reduction, gradients, parts)
     run_parts(local_loss.sweep, split_into(batch.offsets, parts), batch, results)
     return arrays.unpack(batch, results, arrays.reduce(results), gradients)
-
-
-def normalised_scores(batch: Batch) -> Array | None:
-    """Return the scores of a MEMM as an ordinary chain: [N,K] at order 1, and [N,K+1,K] at order 2."""
-    count, previous, size = batch.scores.shape
-    if previous > 1:
-        return None
-    result = np.zeros((count, 1 if batch.order == 1 else size + 1, size), batch.scores.dtype)
-    cost = _NORMALISER_COST * count * arrays.per_token(batch)
-    run_parts(local_scores.fold, split_rows(batch.offsets, cost), batch, result)
-    return result[:, 0] if batch.order == 1 else result
 
 
 def entropy(batch: Batch, gradients: bool) -> Gradients | None:

@@ -1,8 +1,9 @@
-"""Fold a MEMM's local normalisers into its plain scores, as `kernels.local.local_scores` defines it.
+"""Fold a MEMM's local normalisers into its scores, as `kernels.local.local_scores` defines it.
 
     normaliser_t(history) = log sum_k exp(scores_t(k) - peak) * exp(transitions(history, k) - best) + best
 
-That is a matrix product. A sum so small that underflow could have changed it (see `scaled`) is redone in log space.
+For plain scores that is a matrix product. A sum so small that underflow could have changed it (see `scaled`) is
+redone in log space, as all are for paired scores.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchlinear.compiler import helper, integer, jit_unexpanded
-from torchlinear.kernels.cpu.batch import Array, Batch, aligned_rows, find_rows, most_rows, padded
+from torchlinear.kernels.cpu.batch import Array, Batch, aligned_rows, find_rows, most_rows, padded, token_peak
 from torchlinear.kernels.cpu.exponential import exp, log
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
@@ -67,12 +68,40 @@ def fold(part: int, start: int, stop: int, batch: Batch, result: Array) -> None:
         length = find_rows(batch, sequence, work.rows)
         if length:
             _centre(zero, batch.scores, work, length)
-            opening = _normaliser(like, work.centred[0], len(like) - 1)
+            opening = _normaliser(zero, like, work.centred[0], len(like) - 1)
             for label in range(size):
                 work.centred[0, label] -= opening
             for oldest in range(earlier):
                 for column in range(0, size, lane_count(zero)):
                     _fold_column(zero, like, work, length, oldest, column, result)
+
+
+@jit_unexpanded
+def fold_paired(part: int, start: int, stop: int, batch: Batch, result: Array) -> None:
+    """Like `fold`, for paired scores: `result` is [N,K+1,K]."""
+    table, size, zero = batch.transitions, result.shape[2], blank(result, TILE)
+    rows, closings = np.empty(most_rows(batch, start, stop), np.int64), aligned_rows(table, integer(2), size)
+    fill_closings(batch, closings[0], closings[1])
+    for sequence in range(start, stop):
+        length = find_rows(batch, sequence, rows)
+        for step in range(length):
+            scores, centred = batch.scores[rows[step]], result[rows[step]]
+            peak, closing = token_peak(zero, batch, rows[step], step), closings[integer(step == length - 1)]
+            for previous in range(size if step == 0 else 0, size + (step == 0)):
+                for label in range(size):
+                    score = scores[previous, label]
+                    centred[previous, label] = score - peak + closing[label] if score < math.inf else math.nan
+            if step == 0:
+                opening = _normaliser(zero, table, centred[size], len(table) - 1)
+                for label in range(size):
+                    centred[size, label] -= opening
+                continue
+            for last in range(size):
+                normaliser = 0.0
+                for oldest in range(size + 1):
+                    if batch.order == 2 or oldest == 0:
+                        normaliser = _normaliser(zero, table, centred[last], oldest * (size + 1) + last)
+                    result[rows[step - 1], oldest, last] -= normaliser
 
 
 @helper
@@ -117,16 +146,21 @@ def _centre(zero: Lanes, scores: Array, work: Workspace, length: int) -> None:
 
 
 @helper
-def _normaliser(transitions: Array, scores: Array, history: int) -> float:
+def _normaliser(zero: Lanes, transitions: Array, scores: Array, history: int) -> float:
     """One normaliser, in log space. A history that no label may follow is on no legal path, and gets 0."""
-    top, mass = -math.inf, 0.0
-    for label in range(transitions.shape[1] - 1):
-        logit = np.float64(scores[label]) + transitions[history, label]
-        if logit > top:
-            top, mass = logit, mass * math.exp(top - logit) + 1
-        elif logit != -math.inf:
-            mass += math.exp(logit - top)
-    return 0.0 if mass == 0 else top + math.log(mass)
+    size, lowest, top, mass = transitions.shape[1] - 1, fill(zero, -math.inf), total(zero), zero
+    for adding in range(2):
+        high = lowest
+        for column in range(0, size, lane_count(zero)):
+            logits = load_some(lowest, scores, (column,), size - column)
+            logits += load_some(lowest, transitions, (history, column), size - column)
+            high = maximum(high, logits)
+            if adding:
+                mass += exp(logits - top)
+        top = largest(high)
+        if top == -math.inf:
+            return 0.0
+    return float(top + math.log(total(mass)))
 
 
 @helper
@@ -151,7 +185,7 @@ def _fold_column(
             weak = flag_bits((best > -math.inf) & (first < floor))
             while weak:
                 last = column + lowest_bit(weak)
-                exact = _normaliser(transitions, work.centred[step], oldest * (size + 1) + last)
+                exact = _normaliser(zero, transitions, work.centred[step], oldest * (size + 1) + last)
                 result[row, oldest, last] = work.centred[step - 1, last] - exact
                 weak &= weak - 1
             first, second, third = second, third, fourth
