@@ -27,6 +27,12 @@ TAGGERS = {
     "paired second order": ("crf", {"features": PAIRED, "order": 2}),
     "hashed": ("crf", {"hash_size": 256, "gazetteers": {"towns": ["Oslo"]}}),
     "function": ("crf", {"features": window}),
+    "memm": ("memm", {}),
+    "paired second-order memm": ("memm", {"features": PAIRED, "order": 2}),
+    "mccallum": ("mccallum", {"features": "word"}),
+    "ratnaparkhi": ("ratnaparkhi", {}),
+    "cmm": ("cmm", {}),
+    "cmm+": ("cmm+", {}),
     "maxent": ("maxent", {}),
     "constrained maxent": ("maxent", {"scheme": "bioes"}),
     "vectors": ("crf", {"vectors": "vectors.txt"}),
@@ -91,7 +97,7 @@ def test_threads_share_a_model_and_it_pickles():
     assert pickle.loads(pickle.dumps(shared)).predict(X) == expected
 
 
-@pytest.mark.parametrize("name", ["hmm", "non_markov", "mccallum", "classifier-naive_bayes"])
+@pytest.mark.parametrize("name", ["hmm", "non_markov", "classifier-naive_bayes"])
 def test_a_model_that_needs_torch_is_refused_by_name(name):
     with pytest.raises(ValueError, match=r"needs torch.*torchlinear\.load"):
         runtime.load(FOLDER / f"{name}.safetensors")

@@ -112,7 +112,7 @@ class Parts:
     def _linear_model(self) -> LinearModel | None:
         """The model as arrays that share the module's memory, if it is one that the runtime can predict with."""
         encoding, *others = self.encoding.terms
-        if not isinstance(encoding, SparseEncoding) or not is_linear(self.options, len(encoding.linears)):
+        if not isinstance(encoding, SparseEncoding) or not is_linear(self.options):
             return None
         tensors = _tensors_of(self.model)
         if not backends.numba_serves(tensors[0]):

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from torchlinear.kernels.cpu.arrays import local_scores, make_batch
 from torchlinear.kernels.cpu.batch import Array
 from torchlinear.kernels.cpu.row_scores import NO_PAIRS, multiply
 from torchlinear.runtime.posteriors import ArrayChain, ArraySoftmax, IndependentChain, add_scores, restricted
@@ -26,17 +27,16 @@ from torchlinear.text.labels.transitions import transition_masks
 _NORMALISED: dict[str, Literal["path", "step", "token"]] = {
     "crf": "path",
     "maxent": "token",
+    **dict.fromkeys(("memm", "mccallum", "ratnaparkhi", "cmm", "cmm+"), "step"),
 }
 _WEIGHT_NAME = re.compile(
     r"encoder\.(encoders\.[01]\.){0,2}(weight|bias|pair_offsets|pair_outputs)|transitions\.(lower\.)?weight"
 )
 
 
-def is_linear(options: Options, num_columns: int) -> bool:
-    """Whether `LinearModel` can be a model with these options, and with one column or also a paired one."""
-    if options.kind not in _NORMALISED or options.beam is not None or options.encoder is not None:
-        return False
-    return _NORMALISED[options.kind] != "step" or (num_columns == 1 and not options.paired)
+def is_linear(options: Options) -> bool:
+    """Whether `LinearModel` can be a model with these options."""
+    return options.kind in _NORMALISED and options.beam is None and options.encoder is None
 
 
 def has_linear_weights(names: Iterable[str]) -> bool:
@@ -113,6 +113,8 @@ class LinearModel:
                 scores[:, self._reference] = 0
             return ArraySoftmax(restricted(scores, allowed), chunk)
         transitions = self._table().astype(self._dtype, copy=False)
+        if self._normalised == "step":
+            scores = local_scores(make_batch(scores, transitions, np.array(chunk.offsets, np.int64)))
         independent = self._normalised == "token" and self._tables.allowed is None
         return (IndependentChain if independent else ArrayChain)(restricted(scores, allowed), transitions, chunk)
 

@@ -87,8 +87,7 @@ def load(path: model_file.Source, *, functions: Functions = ()) -> Any:
     if (model := from_stored(path, stored, matched)) is None:
         raise ValueError(
             f"{model_file.name_of(path)} needs torch: the runtime takes feature-based CRFs, MEMMs and maximum-entropy "
-            "models, without a network, a beam, joint features or a MEMM's paired features; "
-            "open it with torchlinear.load"
+            "models, without a network, a beam or joint features; open it with torchlinear.load"
         )
     return model
 
@@ -101,7 +100,7 @@ def from_stored(
     with model_file.reporting_damage(path):
         options = Options(description.task, description.kind).replace(**description.options)
         sparse = description.encoding.keys() == {"features", "num_pairs"} and has_linear_weights(stored.under("model"))
-        if not (sparse and is_linear(options, len(description.encoding["num_pairs"]))):
+        if not (sparse and is_linear(options)):
             return None
         parts = ArrayParts(options, stored, functions)
     return (Tagger if options.sequences else Classifier)(parts, description.metadata)

@@ -74,9 +74,8 @@ class ArrayChain:
         return found
 
     def _gradient(self, scores: Array) -> Array:
-        batch = arrays.make_batch(scores, self._transitions, self._offsets)
-        total, gradient, _ = arrays.forward_backward(batch, reduction="sum")
-        if not np.isfinite(total):
+        log_z, gradient = arrays.marginals(arrays.make_batch(scores, self._transitions, self._offsets))
+        if not np.isfinite(log_z).all():
             self.best()
         return gradient
 
