@@ -22,6 +22,7 @@ from .models.sparse import SparseFeatures as SparseFeatures
 from .models.sparse import SparseLinear as SparseLinear
 from .models.sparse import count_pairs as count_pairs
 from .pipeline.classifier import Classifier as Classifier
+from .pipeline.doubts import doubtful_labels as doubtful_labels
 from .pipeline.loading import export_crfsuite as export_crfsuite
 from .pipeline.loading import import_crfsuite as import_crfsuite
 from .pipeline.loading import load as load

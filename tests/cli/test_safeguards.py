@@ -56,6 +56,6 @@ def test_one_card_for_all_processes_is_refused(chunks, monkeypatch):
 
 def test_an_error_found_while_encoding_names_the_line_of_the_token(chunks):
     Path("bad.txt").write_text(CHUNKS + "He PRP B-NP\nreads VBZ verb\n")
-    assert "bad.txt, line 11: 'verb'" in refusal("train bad.txt -o m --scheme bioes")
+    assert "bad.txt, line 11: 'verb'" in run("train bad.txt -o m --scheme bioes").err
     Path("illegal.txt").write_text(CHUNKS + "He PRP B-NP\nreads VBZ I-VP\n")
     assert "illegal.txt, line 10: 'I-VP' cannot follow" in refusal("train illegal.txt -o m --constraints")

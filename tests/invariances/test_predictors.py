@@ -91,6 +91,14 @@ class Classifier(Predictor):
         return [[row["label"], row["probability"]] for row in rows]
 
 
+class TestPartlyLabelledCRF(Tagger):
+    data = SENTENCES, [[*labels[:-1], None] if at % 2 else labels for at, labels in enumerate(LABELS)]
+
+
+class TestWholeNumbersAsLabels(Classifier):
+    data = Classifier.data[0], list(map(len, LABELS))
+
+
 def add_case(name, base, kind, *, convex=False, **options):
     globals()[name] = type(name, (Convex, base) if convex else (base,), {"kind": kind, "options": options})
 
@@ -100,6 +108,7 @@ for _kind in tl.Tagger.KINDS:
     add_case(f"TestTagger_{_kind}", Tagger, _kind, convex=_kind in ("crf", "memm", "maxent", "ratnaparkhi"))
 for _kind in tl.Classifier.KINDS:
     add_case(f"TestClassifier_{_kind}", Classifier, _kind, convex=_kind == "maxent")
+add_case("TestWeightedClasses", Classifier, "maxent", convex=True, class_weights="balanced")
 add_case("TestTnT", Tagger, "hmm", order=2)
 add_case("TestSecondOrderCRF", Tagger, "crf", order=2, features="word")
 add_case("TestHashedCRF", Tagger, "crf", hash_size=512, gazetteers={"towns": ["Oslo"]})

@@ -6,9 +6,11 @@ import pytest
 from pytest import approx
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import precision_recall_fscore_support
 
 import torchlinear as tl
 from tests.pipeline.toy import trainer
+from torchlinear import runtime
 
 chance = np.random.default_rng(0)
 X = [{"colour": str(chance.choice(["red", "blue", "green"])), "size": float(chance.normal())} for _ in range(90)]
@@ -121,7 +123,7 @@ def test_further_training_takes_new_features_and_labels(options):
 def test_bad_input_is_named():
     classifier = tl.Classifier().fit(X, Y, trainer=trainer())
     with pytest.raises(TypeError, match="example 0: the label must be a string"):
-        classifier.fit(X, range(90))
+        classifier.fit(X, [0.5] * 90)
     with pytest.raises(TypeError, match="inputs must be a list of examples"):
         classifier.predict("one text")
     with pytest.raises(ValueError, match="example 1: the label 'a' is not among its candidates"):
@@ -138,3 +140,61 @@ def test_bad_input_is_named():
         tl.Classifier("naive_bayes", joint_features=joint)
     with pytest.raises(ValueError, match=r"example 1: joint_features, for candidate 'b'"):
         tl.Classifier(joint_features=lambda x, c: {"f": math.nan if (x, c) == (1, "b") else 1}).fit([0, 1], ["a", "b"])
+
+
+@pytest.mark.parametrize("kind", tl.Classifier.KINDS)
+@pytest.mark.parametrize(
+    ("labels", "given"), [([7, -1, 10], np.array), ([7, -1, 10], list), ([True, False, False], np.array)]
+)
+def test_labels_come_back_as_the_type_that_they_were(kind, labels, given):
+    typed = dict(zip("abc", labels))
+    strings = tl.Classifier(kind).fit(X, [str(typed[y]) for y in Y], trainer=tl.Trainer(run_dir=None))
+    tl.Classifier(kind).fit(X, given([typed[y] for y in Y]), trainer=tl.Trainer(run_dir=None)).save("model")
+    for load in (tl.load, runtime.load) if kind == "maxent" else (tl.load,):
+        model = load("model")
+        assert list(map(repr, model.predict(X))) == strings.predict(X)
+        assert {repr(label): p for label, p in model.predict_proba(X)[0].items()} == approx(strings.predict_proba(X)[0])
+        assert model.predict(X[:1], candidates=[labels[1:2]]) == labels[1:2]
+        gold = [typed[y] for y in Y]
+        assert model.evaluate(X, gold) == model.evaluate(X, map(str, gold)) == strings.evaluate(X, gold)
+        assert model.evaluate(X, gold, details=True)["by_label"].keys() == set(labels)
+
+
+@pytest.mark.parametrize("labels", [[1, "a"], ["a", 1], [True, 2], [2, True]])
+def test_labels_of_two_types_are_refused(labels):
+    with pytest.raises(TypeError, match=r"example 1: the label .* is not of the type of the others"):
+        tl.Classifier().fit(X[:2], labels, trainer=trainer())
+
+
+@pytest.mark.parametrize("class_weights", ["balanced", {"a": 4.0, "c": np.float32(0.5)}])
+def test_class_weights_are_scikit_learns(class_weights):
+    model = tl.Classifier(class_weights=class_weights).fit(X, Y, trainer=EXACT)
+    assert table(model.predict_proba(X)) == approx(peer(class_weight=class_weights), abs=1e-4)
+    assert pickle.loads(pickle.dumps(model)).options.class_weights == class_weights
+
+
+def test_bad_class_weights_are_refused():
+    with pytest.raises(ValueError, match="class_weights names 'z', but the labels are"):
+        tl.Classifier(class_weights={"z": 2}).fit(X, Y, trainer=trainer())
+    for bad in ("auto", {"a": -1}, {"a": math.nan}, [1, 2]):
+        with pytest.raises(TypeError, match="class_weights must be 'balanced', or a dict"):
+            tl.Classifier(class_weights=bad)
+
+
+def test_scores_by_label_and_their_means_are_scikit_learns():
+    model = tl.Classifier().fit(X, Y, trainer=trainer())
+    scores, names = model.evaluate(X, Y, details=True), ("precision", "recall", "f1")
+    for name, expected in zip(names, precision_recall_fscore_support(Y, model.predict(X), zero_division=0)):
+        assert [scores["by_label"][label][name] for label in "abc"] == approx(expected)
+        assert scores[f"macro_{name}"] == approx(expected.mean())
+
+
+@pytest.mark.parametrize("options", [{}, {"joint_features": joint}, {"reference": "a"}])
+def test_the_terms_of_a_label_that_lost_sum_to_its_log_odds(options):
+    model = tl.Classifier(**options).fit(X, Y, trainer=trainer())
+    [[(_, best), *_, (label, worst)]] = model.predict_nbest(X[:1], 3)
+    lost = model.explain(X[0], why_not=label)
+    assert lost[:2] == (label, worst)
+    assert sum(term.value * term.weight for term in lost.contributions) == approx(math.log(worst / best), abs=1e-5)
+    with pytest.raises(ValueError, match="'z' is not among the labels"):
+        model.explain(X[0], why_not="z")

@@ -41,3 +41,16 @@ def test_bad_searches_are_refused():
         tl.search(tl.Tagger(), X, Y, l2=[])
     with pytest.raises(ValueError, match="l1 must be a finite number"):
         tl.search(tl.Tagger(), X, Y, l1=[-1])
+
+
+def test_a_search_raises_the_metric_that_is_named():
+    inputs, labels = [{"sign": 1}] * 8 + [{}] * 12, [1] * 3 + [0] * 17
+    shared = {"l2": [0.01, 100], "dev": (inputs, labels), "trainer": trainer()}
+    model = tl.Classifier(class_weights={1: 2})  # With little penalty it says 1 at the sign: 3 are right, and 5 wrong.
+    assert tl.search(model, inputs, labels, **shared).l2 == 100
+    for metric, scores in (("macro_f1", [17 / 37, (6 / 11 + 24 / 29) / 2]), ("recall:1", [0, 1])):
+        found = tl.search(model, inputs, labels, metric=metric, **shared)
+        assert (found.l2, [row[metric] for row in found.rows]) == (0.01, approx(scores))
+    for metric, message in (("auc", "metric must be one of"), ("f1", "gives no 'f1'"), ("f1:2", "gives no 'f1:2'")):
+        with pytest.raises(ValueError, match=message):
+            tl.search(model, inputs, labels, metric=metric, **shared)

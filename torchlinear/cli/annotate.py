@@ -5,6 +5,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, cast
 
@@ -15,7 +16,9 @@ from torchlinear.cli.models import open_for_prediction
 from torchlinear.cli.options import READING, option
 
 if TYPE_CHECKING:
+    from torchlinear.runtime.tagging import Tagging
     from torchlinear.text.documents import Document
+    from torchlinear.text.documents.writing import Passages
 
 _BUFFERED_CHARACTERS = 1 << 16
 _INPUTS = "A text file as one document, a folder of them, or JSON lines with a key 'text'. Default: standard input."
@@ -30,6 +33,7 @@ def annotate(
         Path | None,
         option("-o", "--output", metavar="FILE", help="The file to write, or brat's folder. Default: standard output."),
     ] = None,
+    uncertain: options.Uncertain = None,
     device: options.Device = "cpu",
     format: Annotated[
         str | None, option("--format", panel=READING, metavar="NAME", help="text or jsonl. Default: detected.")
@@ -61,17 +65,27 @@ def annotate(
     is_first: deque[bool] = deque()
 
     def passages() -> Iterator["Document"]:
-        for name in names:
-            for passage, first in raw_documents(
-                sources.source_of(name), model.tokenizer, encoding=encoding, format=format
-            ):
-                is_first.append(first)
-                yield passage
+        files = (raw_documents(sources.source_of(n), model.tokenizer, encoding=encoding, format=format) for n in names)
+        read: Passages = chain.from_iterable(files)
+        for passage, first in read if uncertain is None else _most_uncertain(model, read, uncertain):
+            is_first.append(first)
+            yield passage
 
     found = ((passage, is_first.popleft()) for passage in model.annotate_stream(passages()))
     screen = _StandardOutput()
     write(found, cast(IO[str], screen) if output is None else output, to, model.tokenizer)
     screen.send()
+
+
+def _most_uncertain(model: "Tagging", passages: "Passages", count: int) -> "Passages":
+    from torchlinear.text.documents.writing import whole_documents
+
+    ranked = model.most_uncertain(whole_documents(passages), count)
+    if len(ranked) == 1 < count:
+        terminal.note("the input is one document; to rank the lines of a text file, use `tag --tokenize --uncertain`")
+    for each in ranked:
+        each.input.data["uncertainty"] = each.uncertainty
+        yield each.input, True
 
 
 class _StandardOutput(io.StringIO):

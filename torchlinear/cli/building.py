@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 import torchlinear as tl
-from torchlinear.cli.sources import SCHEMA_KEY
 from torchlinear.pipeline.classifier import Classifier
 from torchlinear.pipeline.tagger import Tagger
 from torchlinear.text.datasets.catalogue import GAZETTEERS
 from torchlinear.text.datasets.loading import gazetteer
-from torchlinear.text.features import Dicts, Gazetteer, Template, WordNgrams
-from torchlinear.text.readers import Corpus, Schema, read_lines
-from torchlinear.text.readers.fields import input_keys
+from torchlinear.text.features import Gazetteer, Template
+from torchlinear.text.features.presets import TABLE_PRESETS, table_features
+from torchlinear.text.readers import Corpus, read_lines
+from torchlinear.text.readers.corpus import SCHEMA_KEY
 from torchlinear.training.solvers.base import Solver
 
 # The class that torchlinear exports for each solver, and for each optimiser its class and first learning rate.
@@ -70,7 +70,9 @@ class ModelChoice:
         if self.template is not None:
             options["features"] = Template.read(self.template)
         elif corpus.schema.kinds and not corpus.schema.takes_text and self.preset != "none":
-            options["features"] = _table_features(corpus.schema, self.preset)
+            if self.preset not in (None, *TABLE_PRESETS):
+                raise ValueError(f"--features for a table must be auto, unigrams or bigrams, got {self.preset!r}")
+            options["features"] = table_features(corpus.schema, self.preset or "auto")
         elif self.preset is not None:
             options["features"] = self.preset
         elif corpus.schema.format == "lines" and self._kind in (None, "crf", "memm", "maxent"):
@@ -84,16 +86,6 @@ class ModelChoice:
     @property
     def _kind(self) -> str | None:
         return self.kind and self.kind.lower().replace("-", "_")
-
-
-def _table_features(schema: Schema, preset: str | None) -> Any:
-    """N-grams of each text column, and the other columns as they are."""
-    if preset not in (None, "auto", "unigrams", "bigrams"):
-        raise ValueError(f"--features for a table must be auto, unigrams or bigrams, got {preset!r}")
-    texts = [key for key, kind in zip(input_keys(schema), schema.kinds) if kind == "text"]
-    if not texts:
-        return "auto"
-    return [Dicts(skip=texts), *(WordNgrams(1 if preset == "unigrams" else 2, column=key) for key in texts)]
 
 
 def _read_gazetteer(source: str) -> Gazetteer:
@@ -142,6 +134,16 @@ def parse_strengths(flag: str, text: str | None) -> list[float]:
     if not all(0 <= strength < math.inf for strength in strengths):
         raise ValueError(f"{flag} must be a number that is 0 or more, or several such as 0.1,0.3,1.0, got {text!r}")
     return strengths
+
+
+def parse_class_weights(text: str | None) -> str | dict[str, float] | None:
+    """The value of --class-weights."""
+    if text in (None, "balanced"):
+        return text
+    try:
+        return {label.strip(): float(weight) for label, weight in (part.rsplit("=", 1) for part in text.split(","))}
+    except ValueError:
+        raise ValueError(f"--class-weights must be balanced, or such as spam=5,ham=1, got {text!r}") from None
 
 
 def parse_settings(settings: Sequence[str]) -> dict[str, Any]:

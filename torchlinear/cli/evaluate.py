@@ -101,7 +101,7 @@ def evaluate(
     if page is not None:
         _write_page(page, f"{Path(first).name} on {Path(test).name}" if test else Path(first).name, report, wrong or [])
     if as_json:
-        terminal.write(terminal.json_line(report.as_dict(details=True) | {"macro_f1": report.macro_f1}))
+        terminal.write(terminal.json_line(report.as_dict(details=True) | report.macro()))
     else:
         _show(report, "tokens" if corpus.sequences else "examples")
 
@@ -126,7 +126,7 @@ def _score_model(
 
     chunks = prepare_all(model.parts, sources.examples_of(corpus))
     report = score(model.parts, chunks, scheme=scheme, strict=strict, wrong=wrong)
-    known = set(model.labels)
+    known = set(map(str, model.labels))
     strange = Counter({label: scores.gold for label, scores in report.by_label.items() if label not in known})
     if strange.total() > report.tokens / 20 and not report.of_characters:
         terminal.note(
@@ -220,7 +220,8 @@ def _show(report: "Report", unit: str) -> None:
         terminal.show_table(
             "Spans", ["type", *header], rows(report.by_type) + (rows(report.totals()) if report.with_gaps else [])
         )
-    terminal.show_table(unit.capitalize(), ["label", *header], rows(report.by_label))
+    means = [] if unit == "tokens" else [["macro mean", *map(percent, report.macro().values()), "", ""]]
+    terminal.show_table(unit.capitalize(), ["label", *header], rows(report.by_label) + means)
     if report.confusions:
         mistakes = [[*pair, f"{count:,}"] for pair, count in list(report.confusions.items())[:CONFUSIONS_SHOWN]]
         terminal.show_table("Main confusions", ["gold", "predicted", "count"], mistakes, text_columns=2)

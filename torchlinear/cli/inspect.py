@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from torchlinear.cli import options, sources, terminal
 from torchlinear.cli.options import option
+from torchlinear.text.readers.corpus import SCHEMA_KEY
 
 
 def inspect(
@@ -21,6 +22,10 @@ def inspect(
         str | None,
         option("--explain-file", metavar="FILE", help="Explain the prediction for a file's first sentence or example."),
     ] = None,
+    why_not: Annotated[
+        list[str] | None,
+        option("--why-not", metavar="[WORD=]LABEL", help="Explain why this label lost; for a tagger, at this word."),
+    ] = None,
     as_json: options.Json = False,
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -31,6 +36,8 @@ def inspect(
 
     if explain is not None and explain_file is not None:
         raise ValueError("--explain and --explain-file each name the input to explain; give one of them")
+    if why_not and explain is None and explain_file is None:
+        raise ValueError("--why-not needs an input to explain; give --explain or --explain-file")
     model = load(model_file)
     reading: dict[str, Any] = sources.reading_options(model) | {"labelled": False}
     if explain is not None:
@@ -44,18 +51,42 @@ def inspect(
         overview = _overview(model, top)
         if as_json:
             return terminal.write(terminal.json_line(overview))
-        if sources.SCHEMA_KEY in overview["metadata"] and reading["like"] is not None:
-            overview["metadata"][sources.SCHEMA_KEY] = sources.describe(reading["like"])
+        if SCHEMA_KEY in overview["metadata"] and reading["like"] is not None:
+            overview["metadata"][SCHEMA_KEY] = sources.describe(reading["like"])
         return _show_overview(overview)
     record = next(sources.examples_of(corpus))
     with Chunk([record], sequences=corpus.sequences):
-        explained = model.explain(record.input)
+        explained = model.explain(record.input, why_not=_rival(why_not, record.input, corpus.sequences))
     pairs = zip(record.input, explained) if corpus.sequences else [(record.input, explained)]
     explanations = [_explanation(*pair) for pair in pairs]
     if as_json:
         return terminal.write(terminal.json_line({"explanations": explanations}))
+    if why_not:
+        terminal.show("Each weight is that for the label shown less that for the predicted label.")
     for explanation in explanations:
-        _show_explanation(explanation, top)
+        if explanation["contributions"] or not why_not or len(explanations) == 1:
+            _show_explanation(explanation, top)
+
+
+def _rival(arguments: list[str] | None, item: Any, sequences: bool) -> Any:
+    """The `why_not` of `explain`. A word stands for its first occurrence, and a number for that position."""
+    from torchlinear.text.features.tokens import compose
+    from torchlinear.text.lexicon import words_of
+
+    if not arguments:
+        return None
+    if not sequences:
+        if arguments[1:]:
+            raise ValueError("a classifier takes one --why-not")
+        return arguments[0]
+    names = [*enumerate(words_of([item])), *((at, str(at)) for at in range(len(item)))]
+    labels = {}
+    for argument in map(compose, arguments):
+        at, name = next(((at, name) for at, name in names if argument.startswith(f"{name}=")), (0, None))
+        if name is None:
+            raise ValueError(f"--why-not takes WORD=LABEL, with one of the words or its position, got {argument!r}")
+        labels[at] = argument.removeprefix(f"{name}=")
+    return labels
 
 
 def _overview(model: Any, top: int) -> dict[str, Any]:

@@ -64,6 +64,12 @@ Decimal = Annotated[
 Tokenize = Annotated[
     bool, option("--tokenize", panel=READING, help="Read plain text, and set punctuation apart from the words.")
 ]
+Uncertain = Annotated[
+    int | None,
+    option(
+        "--uncertain", metavar="N", min=1, help="Give only the N that the model is least sure of, to annotate next."
+    ),
+]
 
 
 def split_columns(text: str | None) -> list[str] | None:

@@ -19,9 +19,10 @@ from torchlinear.cli.building import ModelChoice
 from torchlinear.cli.terminal import percent
 from torchlinear.pipeline import selection
 from torchlinear.pipeline.classifier import Classifier
+from torchlinear.pipeline.doubts import doubtful_labels
 from torchlinear.pipeline.loading import load
 from torchlinear.pipeline.tagger import Tagger
-from torchlinear.text.errors import quote
+from torchlinear.text.errors import Origin, quote
 from torchlinear.text.examples import Example
 from torchlinear.text.readers import Corpus
 from torchlinear.training.distributed import Ranks
@@ -30,7 +31,7 @@ from torchlinear.training.solvers.base import Solver
 
 DEFAULT_FOLDS = 5
 _RUN_FILES = (CHECKPOINT, "options.json", "versions.json", "metrics.jsonl", "result.json")
-_SCORES = ("accuracy", "unknown_accuracy", "precision", "recall", "f1")
+_SCORES = ("accuracy", "unknown_accuracy", "precision", "recall", "f1", "macro_precision", "macro_recall", "macro_f1")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Job:
     l1: list[float]
     l2: list[float]
     folds: int | None
+    metric: str | None
+    doubts: int | None
     training: Mapping[str, Any]
     patience: int | None
     run_dir: Path | None
@@ -57,8 +60,13 @@ class Job:
 
     @property
     def selects(self) -> bool:
-        """Whether it cross-validates, or searches for a penalty."""
-        return self.folds is not None or len(self.l1) > 1 or len(self.l2) > 1
+        """Whether it cross-validates, searches for a penalty, or looks for wrong labels."""
+        return self.folds is not None or self.doubts is not None or self.searches
+
+    @property
+    def searches(self) -> bool:
+        """Whether there are several penalties to choose from."""
+        return len(self.l1) > 1 or len(self.l2) > 1
 
 
 def run(job: Job) -> int:
@@ -125,6 +133,8 @@ def _check(job: Job, processes: int) -> None:
         _check_output(job, job.output)
     if job.source == "-" and processes > 1:
         raise ValueError("every process reads the whole corpus, so it cannot come from standard input; name a file")
+    if job.metric is not None and not job.searches:
+        raise ValueError("--metric chooses among penalties; give several, as in --l2 0.1,1,10")
     if job.continue_from is not None:
         if given := job.model.given():
             raise ValueError(f"--continue-from keeps the model's own options; leave out {', '.join(given)}")
@@ -163,16 +173,23 @@ def _with_weights(examples: Iterable[Example], corpus: Corpus) -> tuple[Iterable
 def _select(
     job: Job, model: Tagger | Classifier, examples: list[Example], dev: Any, penalty: dict[str, float]
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    """Cross-validate one penalty, or search among several. Returns the findings and the penalty to train with."""
+    """Search among penalties, list doubtful labels, or cross-validate. Returns the findings and the penalty to use."""
     trainer = model.make_trainer(job.solver, **penalty, **{**job.training, "resume": False}, run_dir=None)
     folds = DEFAULT_FOLDS if job.folds is None else job.folds
     shared: dict[str, Any] = {"folds": folds, "trainer": trainer, "seed": trainer.seed, "cache_dir": job.cache_dir}
-    if len(job.l1) > 1 or len(job.l2) > 1:
-        held_out = dev if job.folds is None else None
-        found = selection.search(model, examples, l1=job.l1 or [0.0], l2=job.l2 or [0.0], dev=held_out, **shared)
-        best = {"l1": found.l1, "l2": found.l2}
-        return {"search": {**best, "metric": found.metric, "rows": found.rows}}, best
-    scores = selection.cross_validate(model, examples, **shared)
+    report: dict[str, Any] = {}
+    if job.searches:
+        held_out, l1, l2 = dev if job.folds is None else None, job.l1 or [0.0], job.l2 or [0.0]
+        found = selection.search(model, examples, l1=l1, l2=l2, dev=held_out, metric=job.metric, **shared)
+        penalty = {"l1": found.l1, "l2": found.l2}
+        report["search"] = {**penalty, "metric": found.metric, "rows": found.rows}
+        shared["trainer"] = trainer.replace(**penalty)
+    if job.doubts is not None:
+        doubts = doubtful_labels(model, examples, top=job.doubts, **shared)
+        report["doubts"] = [each._asdict() | {"origin": each.origin and each.origin._asdict()} for each in doubts]
+    if report:
+        return report, penalty
+    scores = selection.cross_validate(model, examples, details=not model.options.sequences, **shared)
     columns = {
         name: [fold[name] for fold in scores] for name in _SCORES if all(f.get(name) is not None for f in scores)
     }
@@ -204,7 +221,7 @@ def _outcome(job: Job, model: Any, trainer: Any, seconds: float) -> dict[str, An
     if len(model.labels) == 1:
         terminal.note(f"every label is {quote(model.labels[0])}, so the model can say nothing else; see --label-column")
     spellings: dict[str, str] = {}
-    for label in model.labels:
+    for label in map(str, model.labels):
         other = spellings.setdefault(label.casefold().rstrip(".") or label, label)
         if other != label and len(label) > 1:
             terminal.note(f"{quote(other)} and {quote(label)} are two labels; if they are one, spell it one way")
@@ -228,6 +245,12 @@ def _outcome(job: Job, model: Any, trainer: Any, seconds: float) -> dict[str, An
     }
 
 
+def _doubt_row(doubt: Mapping[str, Any]) -> list[str]:
+    place = Origin(Path(doubt["origin"]["file"]).name, doubt["origin"]["line"])
+    labels = (doubt[side] if isinstance(doubt[side], list) else [doubt[side]] for side in ("given", "suggested"))
+    return [str(place), doubt["text"][:200], *map(" ".join, labels), f"{doubt['probability']:.2g}"]
+
+
 def _show(report: Mapping[str, Any]) -> None:
     if search := report.get("search"):
         metric = search["metric"]
@@ -241,6 +264,9 @@ def _show(report: Mapping[str, Any]) -> None:
         deviations = crossed["standard_deviation"]
         rows = ([name, percent(mean), percent(deviations[name])] for name, mean in crossed["mean"].items())
         terminal.show_table(f"Cross-validation, {len(crossed['folds'])} folds", ["score", "mean", "deviation"], rows)
+    if "doubts" in report:
+        header = ["place", "text", "given", "suggested", "probability"]
+        terminal.show_table("Labels that may be wrong", header, map(_doubt_row, report["doubts"]), text_columns=4)
     if "objective" not in report:
         return
     terminal.show(

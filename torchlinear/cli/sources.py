@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from torchlinear.pipeline.classifier import Classifier
     from torchlinear.pipeline.tagger import Tagger
 
-SCHEMA_KEY = "columns"
 _COLUMN_OPTIONS = ("word_column", "label_column", "feature_columns", "text_columns")
 _KIND_NAMES = {"text": "text", "categorical": "categories", "numeric": "numbers"}
 
@@ -138,8 +137,7 @@ def reading_options(model: "Tagger | Classifier") -> dict[str, Any]:
     from torchlinear.text.features import Dicts, WordNgrams
 
     sequences, featurizer = model.options.sequences, model.parts.featurizer
-    stored = model.metadata.get(SCHEMA_KEY)
-    like = Schema.from_dict(stored) if isinstance(stored, dict) and "format" in stored else None
+    like = Schema.from_metadata(model.metadata)
     sources = [] if featurizer is None else featurizer.sources
     if like is None:  # Trained from Python, or imported: its features tell what it takes.
         if any(isinstance(source, Dicts) for source in sources):
@@ -148,7 +146,7 @@ def reading_options(model: "Tagger | Classifier") -> dict[str, Any]:
             like = Schema("text")
     if like is not None and any(isinstance(source, Dicts) and not source.normalize for source in sources):
         like = replace(like, normalize=False)
-    return {"like": like, "sequences": sequences, "known_labels": model.labels}
+    return {"like": like, "sequences": sequences, "known_labels": list(map(str, model.labels))}
 
 
 def describe(schema: Schema) -> str:

@@ -1,7 +1,9 @@
 """`torchlinear tag`: the input again, with the model's labels added."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
@@ -36,6 +38,7 @@ def tag(
     fill: Annotated[
         bool, option("--fill", help="Write the labels into the label column and add none, so CoNLL-U stays valid.")
     ] = False,
+    uncertain: options.Uncertain = None,
     device: options.Device = "cpu",
     format: options.Format = None,
     encoding: options.Encoding = None,
@@ -69,9 +72,26 @@ def tag(
         labelled=False,
         **sources.reading_options(model),
     )
-    for record in writer.corpus.records():
+    records = writer.corpus.records()
+    if uncertain is not None:
+        records = chain.from_iterable(map(writer.corpus.header_apart, records))
+        records = _most_uncertain(model, records, uncertain, writer.uncertainties)
+    for record in records:
         writer.add(record)
     writer.flush()
+
+
+def _most_uncertain(
+    model: Any, records: Iterator[Example], count: int, uncertainties: deque[float]
+) -> Iterator[Example]:
+    """Any header, and then the records that the model is least sure of. Each adds its figure to `uncertainties`."""
+    for first in records:
+        if first.input is None:
+            yield first
+            continue
+        for each in model.most_uncertain((r for r in chain([first], records) if r.input is not None), count):
+            uncertainties.append(each.uncertainty)
+            yield each.input
 
 
 class _FlushingInput:
@@ -94,6 +114,7 @@ class _Writer:
 
     def __init__(self, model: Any, confidence: bool, nbest: int | None, as_json: bool, fill: bool) -> None:
         self._fill = fill
+        self.uncertainties: deque[float] = deque()
         self._model, self._confidence, self._nbest, self._as_json = model, confidence, nbest, as_json
         self._batch: list[Example] = []
         self._lines = 0
@@ -117,6 +138,8 @@ class _Writer:
             return
         filled = [record for record in batch if record.input is not None]
         answers = self._tag(filled) if self.corpus.sequences else self._classify(filled)
+        for answer in answers if self.uncertainties else ():
+            answer["uncertainty"] = self.uncertainties.popleft()
         if self._as_json:
             terminal.write("".join(terminal.json_line({"line": r.line, **a}) for r, a in zip(filled, answers)))
             return

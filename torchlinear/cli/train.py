@@ -77,6 +77,12 @@ def train(
         option("--tag-dictionary", panel=MODEL, metavar="N", help="Words seen N times keep to their labels; 0 is off."),
     ] = None,
     beam: Annotated[int | None, option("--beam", panel=MODEL, metavar="N", help="Decode with this beam width.")] = None,
+    class_weights: Annotated[
+        str | None,
+        option(
+            "--class-weights", panel=MODEL, metavar="W", help="For a classifier: balanced, or such as spam=5,ham=1."
+        ),
+    ] = None,
     settings: Annotated[
         list[str] | None,
         option("--set", panel=MODEL, metavar="NAME=VALUE", help="An option of one kind, such as smoothing=0.5."),
@@ -131,6 +137,16 @@ def train(
     folds: Annotated[
         int | None, option("--folds", panel=TRAINING, metavar="N", help="Cross-validate; -o may then be left out.")
     ] = None,
+    metric: Annotated[
+        str | None,
+        option(
+            "--metric", panel=TRAINING, metavar="NAME", help="What a search raises, such as macro_f1 or recall:spam."
+        ),
+    ] = None,
+    doubts: Annotated[
+        int | None,
+        option("--doubts", panel=TRAINING, metavar="N", min=1, help="List the N labels most likely to be wrong."),
+    ] = None,
     max_iter: Annotated[
         int | None, option("--max-iter", panel=TRAINING, metavar="N", help="The most iterations, or epochs.")
     ] = None,
@@ -180,7 +196,7 @@ def train(
     decimal: options.Decimal = None,
 ) -> int:
     """Train a tagger on sentences or documents, or a classifier on examples."""
-    if output is None and folds is None:
+    if output is None and folds is None and doubts is None:
         raise typer.BadParameter("name the model file to write.", param_hint="'-o' / '--output'")
     if no_run_dir and (run_dir is not None or resume):
         raise typer.BadParameter("it cannot go with --run-dir or --resume.", param_hint="'--no-run-dir'")
@@ -223,6 +239,7 @@ def train(
                 "constraints": constraints,
                 "tag_dictionary": tag_dictionary,
                 "beam": beam,
+                "class_weights": building.parse_class_weights(class_weights),
                 "tokenizer": tokenizer,
                 "min_count": min_count,
                 "pairs": pairs,
@@ -235,6 +252,8 @@ def train(
         l1=building.parse_strengths("--l1", l1),
         l2=building.parse_strengths("--l2", l2),
         folds=folds,
+        metric=metric,
+        doubts=doubts,
         training={"max_iter": max_iter, "seed": seed, "resume": resume, "checkpoint_every": checkpoint_every}
         | (steps if own else {}),
         patience=patience,

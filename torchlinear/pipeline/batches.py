@@ -11,6 +11,7 @@ from torchlinear.networks.grouping import by_length
 from torchlinear.pipeline.blocks import Array, Block
 from torchlinear.pipeline.dataset import Origins
 from torchlinear.pipeline.parts import Parts
+from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.strings import offsets_of
 from torchlinear.training.batches import Batch
 
@@ -119,12 +120,17 @@ class Batches(Sequence[Batch]):
     def _collate(self, block: Block) -> Batch:
         encoding = self._parts.encoding
         mask: Layout | torch.Tensor | None = None
+        inputs, labels = encoding.collate(block.columns, block.lengths), torch.from_numpy(block.labels.astype(np.int64))
         if self._parts.head.chained:
             mask, weights = Layout.from_lengths(torch.from_numpy(block.lengths)), block.weights
+            labels = labels if block.allowed is None else _flags(block.allowed, len(encoding.code.state_names))
         else:
             weights = block.token_weights
-            if block.allowed is not None:
-                allowed = block.allowed.to_mask(encoding.num_outputs)
-                mask = torch.from_numpy(allowed | ~allowed.any(1, keepdims=True))
-        inputs, labels = encoding.collate(block.columns, block.lengths), torch.from_numpy(block.labels.astype(np.int64))
+            mask = None if block.allowed is None else _flags(block.allowed, encoding.num_outputs)
         return Batch(inputs, labels, mask, None if weights is None else torch.from_numpy(weights))
+
+
+def _flags(allowed: Rows, width: int) -> torch.Tensor:
+    """Bool [N,width], in which an empty row allows all."""
+    flags = allowed.to_mask(width)
+    return torch.from_numpy(flags | ~flags.any(1, keepdims=True))

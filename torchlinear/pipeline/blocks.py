@@ -24,7 +24,8 @@ class Block:
 
     Attributes:
         weights: [B], or None where all are 1.
-        allowed: the states that each token may choose from, or None. An empty row allows all.
+        allowed: the states that each token may choose from, or None. An empty row allows all. They are a classifier's
+            candidates, or a tagger's partial labels; `labels` is then negative where a token has no one label.
     """
 
     columns: Columns

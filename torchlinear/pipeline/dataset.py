@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
@@ -14,9 +14,10 @@ from torchlinear.pipeline.spill import Spill
 from torchlinear.text.chunks import Chunk, cut
 from torchlinear.text.documents.alignment import choose_tokenizer, split_documents
 from torchlinear.text.documents.notes import Notes
-from torchlinear.text.errors import InputError, Origin
+from torchlinear.text.errors import InputError, Origin, quote
 from torchlinear.text.examples import Example
 from torchlinear.text.features.rows import Rows, rows_from_lengths
+from torchlinear.text.labels.partial import completed
 from torchlinear.text.streams import Examples
 
 Column = TypeVar("Column", Rows, Array)
@@ -36,7 +37,7 @@ class ChunkStream:
         self._rest = self._cut(rest, self._notes)
 
     def _cut(self, examples: Iterable[Example], notes: Notes) -> Iterator[Chunk]:
-        return cut(split_documents(examples, self.tokenizer, notes), sequences=self._examples.sequences)
+        return completed(cut(split_documents(examples, self.tokenizer, notes), sequences=self._examples.sequences))
 
     def first(self, count: int) -> list[Chunk]:
         """The first `count` chunks, which stay in memory until the pass reaches them."""
@@ -92,6 +93,19 @@ class Dataset:
         kept = {name: self.keep(column) for name, column in columns.items()}
         self.blocks.append(Block(kept, self.keep(labels), chunk.lengths, weights, allowed))
         self.origins.add(chunk)
+
+    def weigh_classes(self, given: str | Mapping[str, float], names: Sequence[str]) -> None:
+        """Multiply each example's weight by its label's. "balanced" gives all labels the same total weight."""
+        if isinstance(given, str):
+            totals = sum((np.bincount(b.labels, b.weights, len(names)) for b in self.blocks), np.zeros(len(names)))
+            factors = totals.sum() / np.maximum(np.count_nonzero(totals) * totals, 1e-30)
+        elif self.blocks and (unknown := sorted(given.keys() - set(names))):
+            raise ValueError(f"class_weights names {quote(unknown[0])}, but the labels are {quote(list(names))}")
+        else:
+            factors = np.array([given.get(name, 1.0) for name in names])
+        for block in self.blocks:
+            block.weights = (factors[block.labels] * block.weights).astype(np.float32)
+        self._weighted = True
 
     def finish(self) -> None:
         """Refuse data that teaches nothing, and give all blocks the same optional parts."""

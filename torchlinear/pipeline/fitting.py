@@ -28,6 +28,7 @@ from torchlinear.text.documents.tokenizer import tokens_of
 from torchlinear.text.errors import InputError, naming_data
 from torchlinear.text.examples import Example
 from torchlinear.text.features import Gazetteer
+from torchlinear.text.labels.partial import PartialLabels
 from torchlinear.text.lexicon import Lexicon, words_of
 from torchlinear.text.streams import Examples
 from torchlinear.training.batches import checksum_of
@@ -68,7 +69,7 @@ def set_up(
     earlier, options = (start, start.options) if isinstance(start, Parts) else (None, start)
     stream = ChunkStream(examples, options.tokenizer, choose=earlier is None)
     if isinstance(start, Options):
-        encoding = new_encoding(_with_scheme_for(_with_tokenizer(start, stream.tokenizer), stream))
+        encoding = new_encoding(_with_label_form(_with_tokenizer(start, stream.tokenizer), stream))
     elif kind_of(start.options).grows:
         encoding = copy.deepcopy(start.encoding)
     else:
@@ -151,8 +152,13 @@ def _with_tokenizer(options: Options, tokenizer: str | None) -> Options:
     )
 
 
-def _with_scheme_for(options: Options, stream: ChunkStream) -> Options:
-    """Take up `scheme_for_words` if the data opens with words that have BIO labels."""
+def _with_label_form(options: Options, stream: ChunkStream) -> Options:
+    """Note the type of a classifier's labels. Take up `scheme_for_words` if the data opens with BIO-labelled words."""
+    if not options.sequences:
+        first = next((chunk.examples[0].label for chunk in stream.first(1)), "")
+        if options.joint_features is not None and not isinstance(first, str):
+            raise TypeError(f"joint_features are given each label as a string, so convert {first!r} with str()")
+        return options.replace(label_type=None if isinstance(first, str) else type(first).__name__)
     if options.scheme_for_words is None or not stream.has_words():
         return options
     labels = [example.label for chunk in stream.first(1) for example in chunk.examples]
@@ -162,15 +168,24 @@ def _with_scheme_for(options: Options, stream: ChunkStream) -> Options:
 
 
 def _read(stream: ChunkStream, encoding: Encoding, dataset: Dataset) -> None:
+    options, partial_labels = encoding.options, PartialLabels(encoding.code)
     encoding.look_ahead(stream)
     for chunk in stream:
         with chunk:
             states, allowed = encoding.code.learn(chunk)
+            states = partial_labels.add(chunk, states)
+            if partial_labels and not kind_of(options).head.takes_partial_labels:
+                raise partial_labels.error(f"{options.kind!r} needs a label for every token; 'crf' and 'memm' do not")
             dataset.add(chunk, encoding.observe(chunk), states, allowed)
         if chunk.sequences:
             encoding.lexicon.add(chunk.inputs, states)
+    if options.class_weights is not None:
+        dataset.weigh_classes(options.class_weights, encoding.code.names)
     dataset.finish()
     encoding.code.finish()
+    if partial_labels:
+        for block, rows in zip(dataset.blocks, partial_labels.allowed(block.labels for block in dataset.blocks)):
+            block.allowed = dataset.keep(rows)
     encoding.lexicon.finish()
 
 

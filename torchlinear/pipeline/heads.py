@@ -35,11 +35,13 @@ class Head(ABC):
         chained: False if the model is trained on single tokens or examples.
         generative: True if the weights are logs of probabilities, which may be -inf.
         learns_pairs: True if the transitions that get a weight are chosen from the data.
+        takes_partial_labels: True if it can be trained on sentences whose labels are partly known.
     """
 
     chained: ClassVar[bool] = True
     generative: ClassVar[bool] = False
     learns_pairs: ClassVar[bool] = False
+    takes_partial_labels: ClassVar[bool] = False
 
     def __init__(self, options: Options, tables: Tables) -> None:
         self.options, self.tables = options, tables
@@ -71,7 +73,7 @@ class Head(ABC):
 class CRFHead(Head):
     """A linear-chain CRF (Lafferty, McCallum and Pereira 2001)."""
 
-    learns_pairs = True
+    learns_pairs = takes_partial_labels = True
 
     def module(self, encoding: Encoding) -> nn.Module:
         return _chain_model(CRF, self, encoding)
@@ -80,7 +82,7 @@ class CRFHead(Head):
 class MEMMHead(Head):
     """A maximum-entropy Markov model, decoded exactly or with a beam."""
 
-    learns_pairs = True
+    learns_pairs = takes_partial_labels = True
 
     def module(self, encoding: Encoding) -> nn.Module:
         return _chain_model(MEMM, self, encoding)

@@ -79,6 +79,8 @@ _EVENTS = _VOCABULARY | {"features": "auto", "event_model": "auto", "smoothing":
 _EVENT_HMM = _EVENTS | _SPANS | {"gazetteers": None, "order": 1, "transition_smoothing": "witten-bell"}
 _UNKNOWN_WORDS = ("unknown", "rare_count", "max_suffix", "suffix_smoothing", "smoothing", "transition_smoothing")
 _NETWORKS: _Defaults = {"encoder": None, "freeze": False, "vectors": None}
+_CLASSES: _Defaults = {"class_weights": None, "label_type": None}
+_LOGISTIC = _LINEAR | _CLASSES | {"pairs": "all", "reference": None}
 _counted = partial(Kind, solver=Counting, grows=False)
 
 TAGGERS = {
@@ -101,8 +103,8 @@ TAGGERS = {
 }
 
 CLASSIFIERS = {
-    "maxent": Kind(SparseEncoding, heads.ClassifierHead, _LINEAR | _NETWORKS | {"pairs": "all", "reference": None}),
-    "naive_bayes": _counted(EventEncoding, heads.NaiveBayesHead, _EVENTS),
+    "maxent": Kind(SparseEncoding, heads.ClassifierHead, _LOGISTIC | _NETWORKS),
+    "naive_bayes": _counted(EventEncoding, heads.NaiveBayesHead, _EVENTS | _CLASSES),
 }
 # What "maxent" is when it is given `joint_features`.
 _JOINT = Kind(JointEncoding, heads.RankingHead, _VOCABULARY | {"joint_features": None})

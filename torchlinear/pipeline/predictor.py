@@ -15,6 +15,7 @@ from torchlinear.pipeline import fitting, inspection, old_pickles, saving, stori
 from torchlinear.pipeline.fine_tuning import AdamW
 from torchlinear.pipeline.kinds import kind_of, resolve
 from torchlinear.pipeline.parts import Parts
+from torchlinear.runtime.classifying import class_examples
 from torchlinear.store import model_file
 from torchlinear.store.options import Options, Task
 from torchlinear.text.documents.document import Document
@@ -177,10 +178,9 @@ class Predictor:
         On the training data the two means are equal at an optimum without a penalty: the maximum-entropy view.
         `candidates` is for a classifier. This takes gradients, so other threads must not do the same meanwhile.
         """
-        sequences = self.options.sequences
-        if candidates is not None and sequences:
+        if candidates is not None and self.options.sequences:
             raise ValueError("candidates are for a classifier; a tagger has none")
-        return inspection.expectations(self.parts, Examples(inputs, labels, sequences=sequences, allowed=candidates))
+        return inspection.expectations(self.parts, self._examples(inputs, labels, allowed=candidates))
 
     def __repr__(self) -> str:
         size = "untrained"
@@ -206,6 +206,15 @@ class Predictor:
         if state["_parts"] is not None:
             content, functions = state["_parts"]
             self._parts = storing.restore(model_file.read(content), functions).to(self.device)
+
+    def _for_data(self, inputs: Iterable[Any], labels: Iterable[Any] | None) -> Self:
+        """The predictor that is to be trained from nothing on this data: this one, or a copy that suits it."""
+        return self
+
+    def _examples(self, inputs: Iterable[Any], labels: Iterable[Any] | None, **beside: Any) -> Examples:
+        if self.options.sequences:
+            return Examples(inputs, labels, sequences=True, **beside)
+        return class_examples(self.metadata, inputs, labels, **beside)
 
     def _fit(
         self,
@@ -238,7 +247,7 @@ class Predictor:
                 f"dev must be a tuple (inputs, labels), documents or a function, got a {type(dev).__name__}"
             )
         with naming_data(fitting.DEV_DATA):
-            examples = list(Examples(dev[0], dev[1], sequences=sequences, allowed=dev[2] if dev[2:] else None))
+            examples = list(self._examples(dev[0], dev[1], allowed=dev[2] if dev[2:] else None))
         if not any(not sequences or isinstance(example.input, Document) or len(example.input) for example in examples):
             raise ValueError("the dev data is empty; pass dev=None to train without")
         return examples

@@ -21,7 +21,7 @@ def allowed_pairs(encoding: Encoding, dataset: Dataset) -> NDArray[np.bool_] | N
     allowed, before = code.allowed_transitions(), 0
     for block in dataset.blocks:
         (previous, following), sequences = _label_runs(block, len(code.names), 1)
-        if len(illegal := np.flatnonzero(~allowed[previous, following])):
+        if len(illegal := np.flatnonzero(~allowed[previous, following] & (previous >= 0) & (following >= 0))):
             at, sequence = illegal[0], int(sequences[illegal[0]])
             first = [*map(repr, code.names), "the start"][previous[at]]
             second = [*map(repr, code.names), "the end"][following[at]]
@@ -42,7 +42,7 @@ def free_pairs(encoding: Encoding, dataset: Dataset, earlier: NDArray[np.bool_] 
     with_unseen = (options.transition_pairs or options.pairs) == "all"
     if not encoding.has_transitions:
         return np.zeros(shape, bool)
-    if with_unseen and least is None:
+    if (with_unseen and least is None) or dataset.blocks[0].allowed is not None:  # Partial labels show few pairs.
         return None
     free, totals = np.full(shape, with_unseen), np.zeros(shape)
     for block in dataset.blocks:

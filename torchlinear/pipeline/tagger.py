@@ -1,15 +1,17 @@
 """`Tagger`: from sentences to a label for each token. N tokens."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from torch import nn
 
 from torchlinear.inference.layout import Layout
-from torchlinear.pipeline import inspection, kinds
-from torchlinear.pipeline.inspection import Explanation
+from torchlinear.pipeline import inspection, kinds, rivals
+from torchlinear.pipeline.heads import MEMMHead
+from torchlinear.pipeline.inspection import Contribution, Explanation
 from torchlinear.pipeline.posteriors import ChainPosterior
 from torchlinear.pipeline.predictor import AUTO, Dev, Predictor
 from torchlinear.runtime.prediction import Prepared
@@ -95,7 +97,7 @@ class Tagger(Predictor, Tagging):
     def fit(
         self,
         sentences: Iterable[Any],
-        labels: Iterable[Sequence[str]] | None = None,
+        labels: Iterable[Sequence[str | Set[str] | None]] | None = None,
         *,
         trainer: Trainer | None = None,
         dev: Dev | None = None,
@@ -109,7 +111,8 @@ class Tagger(Predictor, Tagging):
 
         Args:
             sentences: a list or a stream; without `labels`, of `(sentence, labels)` tuples or of `Document`s.
-            labels: for each sentence, a string for each token.
+            labels: for each sentence, a string for each token; or None where it is not known, or a set of those that
+                it may be.
             trainer: how to train. What it leaves open takes the default of the kind.
             dev: `(sentences, labels)` to score during training; the weights with the best F1, or accuracy, are kept.
                 Or a list of documents. Or a function from the tagger in training to a dict of scores, whose first is
@@ -119,7 +122,7 @@ class Tagger(Predictor, Tagging):
             cache_dir: a folder in which to keep the encoded corpus, memory-mapped, while training lasts. The
                 vectors of a frozen encoder stay there, for later runs.
         """
-        examples = Examples(sentences, labels, sequences=True, weights=weights)
+        examples = Examples(sentences, labels, sequences=True, weights=weights, partial=True)
         return self._fit(examples, trainer, dev, warm_start, cache_dir)
 
     def encode(self, sentences: Sentences) -> tuple[Any, Layout]:
@@ -137,15 +140,27 @@ class Tagger(Predictor, Tagging):
         """
         return inspection.transition_weights(self.parts)
 
-    def explain(self, sentence: Sentence) -> list[Explanation]:
+    def explain(self, sentence: Sentence, *, why_not: Mapping[int, str] | None = None) -> list[Explanation]:
         """For each token, its predicted label, that label's probability, and the features that make up its score.
 
-        The labels are those of the scheme that the model was trained in.
+        The labels are those of the scheme that the model was trained in. `why_not` gives some positions other labels.
+        It is then the best path with those that is explained, and each weight is less that for the predicted path.
         """
         prepared = self._prepare_together([sentence])
-        posterior, names = self.parts.posterior(prepared), self.model_labels
+        posterior, names, tokens = self._posterior(prepared), self.model_labels, prepared.chunk.inputs[0]
         rows, path = posterior.marginals().tolist(), posterior.best()
-        terms = inspection.contributions(self.parts, prepared.chunk.inputs[0], path)
+        terms = inspection.contributions(self.parts, tokens, path)
+        if why_not is not None:
+            if not isinstance(why_not, Mapping) or not all(at in range(len(path)) for at in why_not):
+                raise ValueError(f"why_not must map positions 0 to {len(path) - 1} to labels, got {why_not!r}")
+            pins = [why_not.get(at) for at in range(len(path))]
+            [(_, pinned)] = self._posteriors([tokens], [pins], 1)
+            best, path = path, pinned.best()
+            terms = list(map(rivals.less, inspection.contributions(self.parts, tokens, path), terms))
+            if isinstance(self.parts.head, MEMMHead) and path != best:
+                lost, won = (posterior.log_prob(np.arange(len(names)) == np.c_[each])[0] for each in (path, best))
+                rest = float(lost - won) - sum(term.value * term.weight for found in terms for term in found)
+                terms[max(why_not)].append(Contribution(rivals.NORMALISERS, 1.0, rest))
         return [Explanation(names[state], row[state], found) for state, row, found in zip(path, rows, terms)]
 
     def _prepare_together(self, sentences: Sentences) -> Prepared:

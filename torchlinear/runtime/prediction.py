@@ -59,7 +59,7 @@ class Trained(Protocol):
 def label_code(options: Options, names: Sequence[str] = (), data_scheme: str | None = None) -> LabelCode:
     """The label code that the options ask for, with the names of a trained model if there is one."""
     if not options.sequences:
-        return Classes(names) if options.joint_features is None else Candidates(names)
+        return Classes(names, options.label_type) if options.joint_features is None else Candidates(names)
     shape = names, options.order, data_scheme, 2 if options.unknown == "suffix" else 1
     if options.scheme is None:
         return Tags(*shape)
@@ -120,8 +120,8 @@ def score(
         if len(kinds) > 1:
             raise ValueError("documents and lists of tokens cannot be scored together; score each by itself")
         if not chunk.sequences:
-            answers = best_labels(model, prepared)
-            labels.add([example.label for example in chunk.examples], answers)
+            answers = list(map(str, best_labels(model, prepared)))
+            labels.add([str(example.label) for example in chunk.examples], answers)
         elif True in kinds:
             spans = cast(Tags, model.code).spans(model.posterior(prepared).best(), chunk)
             answers = list(map(entities.add, chunk.examples, spans, _unknown(model, chunk)))

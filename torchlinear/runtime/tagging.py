@@ -3,12 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, tee
 from typing import Any, cast
 
 import numpy as np
 
 from torchlinear.runtime.prediction import Prepared, Trained, best_labels, check_nbest, evaluate, prepare, prepare_all
+from torchlinear.runtime.uncertainty import Uncertain, most_uncertain
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.documents.alignment import annotated
 from torchlinear.text.documents.document import Document
@@ -122,6 +123,17 @@ class Tagging(ABC):
                 yield from code.spans_with_probabilities(self._posterior(prepared), prepared.chunk)
 
         return annotated(texts, self.tokenizer, find)
+
+    def most_uncertain(self, inputs: Iterable[Any], k: int) -> list[Uncertain]:
+        """The `k` sentences, raw texts or documents whose answers most probably have a mistake: those to annotate next.
+
+        The inputs may be a stream of any length.
+        """
+        check_list("inputs", inputs, "a list of sentences, strings or documents")
+        given, again = tee(inputs)
+        documents = (Document(item) if isinstance(item, str) else item for item in again)
+        items = (Example(item) if isinstance(item, Document) else item for item in documents)
+        return most_uncertain(self.parts, zip(given, Examples(items, sequences=True, labelled=False)), k)
 
     def log_probability(self, sentences: Iterable[Any], labels: Iterable[Sequence[str]] | None = None) -> list[float]:
         """log p(labels | sentence) for each sentence; -inf for labels that the model cannot give."""

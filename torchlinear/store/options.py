@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from numbers import Integral
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
 import msgspec
@@ -28,6 +29,11 @@ Source = Annotated[str, Meta(min_length=1, description="a name or a path")]
 NumberOrName = Annotated[float | str, Meta(description="a number or the name of a method")]
 Order = Annotated[int, Meta(ge=1, le=2, description="one of 1, 2")]
 Width = Annotated[int, Meta(ge=1, le=MAX_BEAM, description=f"a whole number, at least 1 and at most {MAX_BEAM:,}")]
+Weight = Annotated[float, Meta(ge=0, le=1e30)]
+ClassWeights = Annotated[
+    Literal["balanced"] | dict[str, Weight],
+    Meta(description="'balanced', or a dict from labels to numbers of at least 0"),
+]
 Pairs = Literal["seen", "all"]
 Task = Literal["tagger", "classifier"]
 
@@ -49,6 +55,7 @@ class Options(msgspec.Struct, frozen=True):
     An option that the kind lacks has the value that is written here.
 
     Attributes:
+        label_type: that of a classifier's labels, if they are not strings. Training sets it.
         scheme_for_words: the `scheme` to take if the data turns out to be words with BIO labels.
         module: the user's `encoder`, whose name is then `MODULE`.
     """
@@ -74,6 +81,8 @@ class Options(msgspec.Struct, frozen=True):
     beam: Width | None = None
     early_update: Flag | None = None
     reference: Name | None = None
+    class_weights: ClassWeights | None = None
+    label_type: Literal["int", "bool"] | None = None
     event_model: Literal["auto", "multinomial", "bernoulli", "gaussian"] | None = None
     unknown: Literal["suffix", "weischedel", "single"] | None = None
     rare_count: Count | None = None
@@ -130,6 +139,10 @@ def _checked(name: str, value: object) -> object:
         return value
     if isinstance(value, os.PathLike):  # A folder may be called "bilstm" too.
         value = os.path.join(os.curdir, BILSTM) if os.fspath(value) == BILSTM else os.fspath(value)
+    if name == "reference" and isinstance(value, Integral):  # A label is stored as a string.
+        return str(value)
+    if name == "class_weights" and isinstance(value, Mapping):
+        value = {str(label): each.item() if isinstance(each, np.generic) else each for label, each in value.items()}
     if name == "scheme" and value is not None:
         return scheme_name(value)  # type: ignore[arg-type]
     try:

@@ -32,8 +32,13 @@ class Lexicon:
         self._labels = Rows(np.zeros(2, np.int64), np.zeros(0, np.int32), None, 0)
 
     def add(self, sentences: Iterable[Sequence[Any]], labels: Array) -> None:
-        """Count the words of the sentences, whose packed labels are `labels` [N]. Call `finish` after the last."""
+        """Count the words of the sentences, whose packed labels are `labels` [N]. Call `finish` after the last.
+
+        A token with a negative label has none, and is not counted.
+        """
         known, words = self.words, words_of(sentences)
+        for token in np.flatnonzero(labels < 0).tolist():
+            words[token] = None
         for word in dict.fromkeys(words):
             if word is not None and word not in known:
                 known[word] = len(known)

@@ -22,6 +22,7 @@ from torchlinear.text.streams import side_by_side
 __all__ = ["Report", "Scorer", "Scores", "evaluate", "segmentation_scores"]
 
 _PADDING: Any = -100
+_SHARES = ("precision", "recall", "f1")
 
 
 class Scores(NamedTuple):
@@ -105,7 +106,18 @@ class Report:
     @property
     def macro_f1(self) -> float:
         """The mean over labels of their token F1."""
-        return sum(scores.f1 for scores in self.by_label.values()) / len(self.by_label)
+        return self.macro()["macro_f1"]
+
+    def macro(self) -> dict[str, float]:
+        """`macro_precision`, `macro_recall` and `macro_f1`: the means over the labels that are gold or predicted."""
+        rows = self.by_label.values()
+        return {f"macro_{name}": sum(getattr(row, name) for row in rows) / len(rows) for name in _SHARES}
+
+    def named(self, metric: str) -> float | None:
+        """One score, by a name that `check_metric` allows; None if it does not apply, or its label does not occur."""
+        name, colon, label = metric.partition(":")
+        source = (self.by_type if self.scheme else self.by_label).get(label) if colon else self
+        return self.macro()[name] if name.startswith("macro_") else getattr(source, name, None)
 
     def totals(self) -> dict[str, Scores]:
         """The scores over all types that apply, each under the name that a table gives it."""
@@ -149,6 +161,13 @@ class Report:
             counts = f"{row.predicted:10,} {row.gold:8,}"
             lines.append(f"{name:{width}}  {row.precision:9.2%} {row.recall:8.2%} {row.f1:8.2%} {counts}")
         return "\n".join(lines)
+
+
+def check_metric(metric: object) -> None:
+    """Refuse what names no score. After a colon comes a label, or for span labels a type."""
+    names = ("accuracy", "unknown_accuracy", *_SHARES, *(f"macro_{name}" for name in _SHARES))
+    if metric not in names and not (isinstance(metric, str) and metric.partition(":")[0] in _SHARES):
+        raise ValueError(f"metric must be one of {', '.join(names)}, or such as f1:LABEL, got {metric!r}")
 
 
 class Scorer:

@@ -118,6 +118,18 @@ def _used_by(scheme: str) -> set[str]:
     return {*_PREFIXES[scheme], *{"iob1": "B", "ioe1": "E"}.get(scheme, "")}
 
 
+def continues(label: str) -> bool:
+    """Whether a label can go on with the span before it."""
+    return (split_label(label) or "O")[0] in _CONTINUES
+
+
+def labels_of_type(label: str, scheme: str) -> list[str]:
+    """Every label that the scheme has for the type of this one, spelt as it is. O or a plain label is alone."""
+    if (split_label(label) or "O")[0] == "O":
+        return [label]
+    return [_with_prefix(label, prefix) for prefix in sorted(_used_by(scheme))]
+
+
 def spelled_spans(labels: Sequence[str], *, ignore_plain: bool = False) -> dict[Span, Spelling]:
     """Every span, read as leniently as conlleval does, with the way it is written."""
     if isinstance(labels, str):

@@ -1,9 +1,11 @@
 """From a user's lists and streams to checked examples."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from itertools import zip_longest
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from torchlinear.text.documents.document import Document
 from torchlinear.text.errors import InputError, InputTypeError, quote
@@ -24,6 +26,8 @@ class Examples:
         sequences: True for sentences.
         labelled: whether labels are needed.
         allowed: for each sentence its pins, or for each example its candidates.
+        partial: whether a token's label may be None or a set. Such a sentence has its labels as pins.
+        convert: makes a classifier's example of each input.
 
     Attributes:
         repeatable: False if one of the lists is a stream that can be read only once.
@@ -39,8 +43,10 @@ class Examples:
         labelled: bool = True,
         weights: Iterable[float] | None = None,
         allowed: Iterable[Any] | None = None,
+        partial: bool = False,
+        convert: Callable[[Any], Any] | None = None,
     ) -> None:
-        self.sequences, self._labelled = sequences, labelled
+        self.sequences, self._labelled, self._partial, self._convert = sequences, labelled, partial, convert
         self._name = name = "sentences" if sequences else "inputs"
         check_list(name, inputs, "a list of sentences, each a list of tokens" if sequences else "a list of examples")
         self._inputs = inputs
@@ -79,11 +85,12 @@ class Examples:
             item, label = item
         if self.sequences:
             item = as_sentence(item)
-            label = _sentence_labels(label, len(item)) if self._labelled else None
             allowed = None if allowed is None else _pins(allowed, len(item))
+            if self._labelled:
+                label, allowed = _sentence_labels(label, len(item), self._partial)
         else:
-            if self._labelled and not isinstance(label, str):
-                raise InputTypeError(f"the label must be a string, got {quote(label)}; convert it with str()")
+            item = item if self._convert is None else self._convert(item)
+            label = _class_label(label) if self._labelled else None
             allowed = None if allowed is None else _candidates(allowed)
         return Example(item, label, weight=_weight(weight) if self.weighted else 1.0, allowed=allowed)
 
@@ -111,10 +118,16 @@ def check_list(name: str, items: object, expected: str) -> None:
         return
     if isinstance(items, _NOT_LISTS) or not isinstance(items, Iterable):
         raise InputTypeError(f"{name} must be {expected}, got the {type(items).__name__} {quote(items)}")
-    if hasattr(items, "columns") and hasattr(items, "to_dict"):
+    if is_frame(items):
         raise InputTypeError(
-            f"{name} is a data frame, whose items are its column names; pass {name}.to_dict('records')"
+            f"{name} is a data frame, which is only for the inputs of a Classifier that is trained on a table; "
+            f"pass one column, or {name}.to_dict('records')"
         )
+
+
+def is_frame(items: object) -> bool:
+    """Whether this is a data frame, such as one of pandas."""
+    return hasattr(items, "columns") and hasattr(items, "to_dict")
 
 
 def as_sentence(sentence: object) -> Sequence[Any]:
@@ -129,7 +142,19 @@ def as_sentence(sentence: object) -> Sequence[Any]:
     return list(sentence)
 
 
-def _sentence_labels(labels: Any, length: int) -> list[str]:
+def _class_label(label: object) -> str | int:
+    if isinstance(label, str):
+        return label
+    if isinstance(label, bool | np.bool_):
+        return bool(label)
+    if isinstance(label, Integral):
+        return int(label)
+    remedy = "leave out the examples that have none, and make int or str of the others"
+    raise InputTypeError(f"the label must be a string, a whole number or a bool, got {quote(label)}; {remedy}")
+
+
+def _sentence_labels(labels: Any, length: int, partial: bool) -> tuple[list[str], list[list[str] | None] | None]:
+    """The labels; and the pins that they stand for, if they are partial."""
     check_list("the labels", labels, "a list of strings, one for each token")
     listed: list[str] = labels if isinstance(labels, list) else list(labels)
     if len(listed) != length:
@@ -137,11 +162,20 @@ def _sentence_labels(labels: Any, length: int) -> list[str]:
     try:
         "".join(listed)  # The fastest test that all are strings.
     except TypeError:
-        token = next(token for token, label in enumerate(listed) if not isinstance(label, str))
-        raise InputTypeError(
-            f"the label must be a string, got {quote(listed[token])}; convert it with str()", token=token
-        ) from None
-    return listed
+        return listed, [_label_as_pin(label, token, partial) for token, label in enumerate(listed)]
+    return listed, None
+
+
+def _label_as_pin(label: object, token: int, partial: bool) -> list[str] | None:
+    if isinstance(label, str):
+        return [label]
+    if label is not None and not isinstance(label, Set):
+        raise InputTypeError(f"the label must be a string, got {quote(label)}; convert it with str()", token=token)
+    if not partial:
+        raise InputTypeError(f"the label must be a string, got {quote(label)}, which only `fit` takes", token=token)
+    if label is not None and not (label and all(isinstance(each, str) for each in label)):
+        raise InputTypeError(f"a set of labels must have one or more strings, got {quote(label)}", token=token)
+    return None if label is None else sorted(label)
 
 
 def _pins(pins: Any, length: int) -> list[Collection[str] | None]:
@@ -159,9 +193,9 @@ def _candidates(candidates: Any) -> list[str]:
         candidates = sorted(candidates, key=str)
     check_list("the candidates", candidates, "a list of labels")
     names = list(candidates)
-    if not names or not all(isinstance(name, str) for name in names):
-        raise InputError(f"the candidates must be one or more strings, got {quote(names)}")
-    return list(dict.fromkeys(names))
+    if not names or not all(isinstance(name, str | Integral | np.bool_) for name in names):
+        raise InputError(f"the candidates must be one or more strings or whole numbers, got {quote(names)}")
+    return list(dict.fromkeys(map(str, names)))
 
 
 def _weight(weight: object) -> float:

@@ -13,6 +13,7 @@ from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.features import Encoded, Featurizer, Function, Rows
 from torchlinear.text.labels.code import LabelCode
+from torchlinear.text.labels.partial import settled_labels
 from torchlinear.text.lexicon import Lexicon
 
 # Usual labels are counted on about the first million tokens, which must be in memory together.
@@ -45,7 +46,7 @@ class FeatureEncoding(Encoding):
             examples = [example for chunk in stream.first(_USAGE_CHUNKS) for example in chunk.examples]
             opening = Chunk(examples, sequences=True)
             with opening:
-                labels = [example.label for example in examples]
+                labels = list(map(settled_labels, examples))
                 self.featurizer.count_usage(opening.inputs, labels, earlier_counts=self.lexicon.word_counts())
 
     def observe(self, chunk: Chunk) -> Columns:

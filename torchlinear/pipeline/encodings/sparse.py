@@ -110,10 +110,15 @@ class SparseEncoding(FeatureEncoding):
         count = len(self.code.names)
         for block in dataset.blocks:
             outputs, weights = block.labels.astype(np.int64), block.token_weights
+            previous, rows = previous_labels(outputs, block.lengths, count), block.columns[name]
+            if self.options.sequences and block.allowed is not None:  # Each of a token's partial labels counts as seen.
+                tokens = block.allowed.row_of_entries()
+                kept = (previous[tokens] >= 0) | (not self._is_paired(name))
+                tokens, outputs = tokens[kept], block.allowed.indices[kept].astype(np.int64)
+                previous, rows, weights = previous[tokens], rows[tokens], None if weights is None else weights[tokens]
             if self._is_paired(name):
-                outputs += previous_labels(outputs, block.lengths, count) * count
-            features = as_features(block.columns[name])
-            yield features, torch.from_numpy(outputs), None if weights is None else torch.from_numpy(weights)
+                outputs += previous * count
+            yield as_features(rows), torch.from_numpy(outputs), None if weights is None else torch.from_numpy(weights)
 
 
 class AmbiguousWordsEncoding(SparseEncoding):

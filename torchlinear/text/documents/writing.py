@@ -76,6 +76,12 @@ def _documents(passages: Passages) -> Iterator[tuple[Document, Iterator[Document
         yield first, chain([first], own)
 
 
+def whole_documents(passages: Passages) -> Iterator[Document]:
+    """The text of each document in one piece, without its entities."""
+    for first, own in _documents(passages):
+        yield Document("".join(passage.text for passage in own), data=first.data, origin=first.origin)
+
+
 def _name(document: Document, number: int) -> str:
     return str(document.data.get("file", document.data.get("id", f"document-{number}")))
 

@@ -141,7 +141,7 @@ class Featurizer:
     def count_usage(
         self,
         sentences: Iterable[Any],
-        labels: Sequence[Sequence[str]],
+        labels: Sequence[Sequence[str | None]],
         *,
         earlier_counts: Mapping[str, int] | None = None,
     ) -> None:

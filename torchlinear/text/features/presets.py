@@ -15,6 +15,8 @@ from torchlinear.text.features.source import Recipe, Source, whole_number
 from torchlinear.text.features.template_syntax import MAX_LINES, MAX_MACROS_PER_LINE
 from torchlinear.text.features.templates import Template
 from torchlinear.text.features.tokens import Tokens
+from torchlinear.text.readers.corpus import Schema
+from torchlinear.text.readers.fields import input_keys
 
 # A part is a row, a view and a column; a feature joins parts; a preset maps group names to features.
 Part = tuple[int, str, int]
@@ -146,6 +148,15 @@ _TEMPLATES: dict[str, Callable[[int], Groups]] = {
 }
 _FOR_EXAMPLES = ("unigrams", "bigrams", "tuples")
 PRESETS = (*_TEMPLATES, *_FOR_EXAMPLES)
+TABLE_PRESETS = ("auto", "unigrams", "bigrams")
+
+
+def table_features(schema: Schema, preset: str) -> str | list[Source]:
+    """One of `TABLE_PRESETS` for the rows of a table: n-grams of each text column, and the others as they are."""
+    texts = [key for key, kind in zip(input_keys(schema), schema.kinds) if kind == "text"]
+    if not texts:
+        return "auto"
+    return [Dicts(skip=texts), *(WordNgrams(1 if preset == "unigrams" else 2, column=key) for key in texts)]
 
 
 def _written(feature: Feature) -> str:

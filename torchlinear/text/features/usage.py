@@ -27,6 +27,7 @@ FOLDS = 10
 _LEAST_SHARE = 0.1
 _UNSEEN = "?"
 
+Labels = Sequence[Sequence[str | None]]  # None where a token's label is not known.
 _Tally = Counter[tuple[str, int]]  # By value and fold.
 
 
@@ -46,7 +47,7 @@ class Usage:
 
     @classmethod
     def count(
-        cls, chunk: Tokens, labels: Sequence[Sequence[str]], earlier: "Usage | None", earlier_counts: Mapping[str, int]
+        cls, chunk: Tokens, labels: Labels, earlier: "Usage | None", earlier_counts: Mapping[str, int]
     ) -> "Usage":
         """Count the words of labelled sentences. A repeated sentence counts once, and B-PER counts as PER.
 
@@ -131,17 +132,18 @@ class Usage:
         return cls(words, classes, table.copy(), dict(folds.tolist()))
 
 
-def _tally(chunk: Tokens, labels: Sequence[Sequence[str]], folds: Mapping[int, int]) -> dict[str, list[_Tally]]:
+def _tally(chunk: Tokens, labels: Labels, folds: Mapping[int, int]) -> dict[str, list[_Tally]]:
     """For each word in lower case, a tally for each of `VIEWS`, over the sentences whose number has a fold."""
     words, types = chunk.column(0)
-    seen: Counter[tuple[int, str, int, bool]] = Counter()
+    seen: Counter[tuple[int, str | None, int, bool]] = Counter()
     for number, fold in folds.items():
         own = types[chunk.offsets[number] : chunk.offsets[number + 1]].tolist()
         seen.update(zip(own, labels[number], repeat(fold), chain([True], repeat(False))))
     tallies: dict[str, list[_Tally]] = defaultdict(lambda: [Counter() for _ in VIEWS])
     for (word, label, fold, opens), count in seen.items():
         by_label, by_case = tallies[words[word].lower()]
-        by_label[(split_label(label) or ("", ""))[1] or label, fold] += count
+        if label is not None:
+            by_label[(split_label(label) or ("", ""))[1] or label, fold] += count
         # Any word may have a capital at the start of a sentence.
         if words[word].islower() or not opens:
             by_case["lower" if words[word].islower() else "other", fold] += count

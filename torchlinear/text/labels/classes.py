@@ -1,34 +1,59 @@
 """The label codes of classifiers: one label an example, perhaps from a list of candidates. B examples."""
 
+import re
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchlinear.text.chunks import Chunk
-from torchlinear.text.errors import quote
+from torchlinear.text.errors import InputTypeError, quote
 from torchlinear.text.features.rows import Rows, rows_from_lengths
 from torchlinear.text.labels.code import LabelCode
 
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,99}")
+
 
 class Classes(LabelCode):
-    """A state is the number of a label."""
+    """A state is the number of a label. Its name is the label as a string.
 
-    def __init__(self, names: Sequence[str] = ()) -> None:
+    Args:
+        label_type: "int" or "bool" if the user's labels are of that type.
+    """
+
+    def __init__(self, names: Sequence[str] = (), label_type: str | None = None) -> None:
         super().__init__(names, order=0)
+        self._type = label_type
 
-    def choices(self, chunk: Chunk) -> list[Sequence[str]]:
+    @property
+    def labels(self) -> list[Any]:
+        return self.names if self._type is None else list(map(self.label_of, self.names))
+
+    def label_of(self, name: str) -> Any:
+        """A name as the user's type of label, if it spells one."""
+        if self._type == "int" and _WHOLE_NUMBER.fullmatch(name):
+            return int(name)
+        return {"True": True, "False": False}.get(name, name) if self._type == "bool" else name
+
+    def choices(self, chunk: Chunk) -> list[Sequence[Any]]:
         """For each example, the label that each of its states stands for."""
-        return [self.names] * len(chunk.examples)
+        return [self.labels] * len(chunk.examples)
 
     def learn(self, chunk: Chunk) -> tuple[NDArray[np.int32], Rows | None]:
-        gold = self.number(example.label for example in chunk.examples)
+        for index, example in enumerate(chunk.examples):
+            if (name := str(example.label)) in self._numbers:
+                continue
+            if isinstance(self.label_of(name), str) if self._type else not isinstance(example.label, str):
+                cause = f"the label {quote(example.label)} is not of the type of the others, {self._type or 'str'}"
+                raise chunk.error(cause, index, kind=InputTypeError)
+        gold = self.number(str(example.label) for example in chunk.examples)
         candidates = [example.allowed or () for example in chunk.examples]
         if not any(candidates):
             return gold, None
         for index, (example, own) in enumerate(zip(chunk.examples, candidates)):
-            if own and example.label not in own:
+            if own and str(example.label) not in own:
                 raise chunk.error(f"the label {quote(example.label)} is not among its candidates", index)
         numbers = self.number(chain.from_iterable(candidates))
         return gold, rows_from_lengths(list(map(len, candidates)), numbers, None, len(self.names))
@@ -47,7 +72,7 @@ class Classes(LabelCode):
             allowed[index, [self._numbers[name] for name in example.allowed or self.names]] = True
         return allowed
 
-    def decode(self, states: list[int], chunk: Chunk) -> list[str]:
+    def decode(self, states: list[int], chunk: Chunk) -> list[Any]:
         return [labels[state] for labels, state in zip(self.choices(chunk), states)]
 
 

@@ -111,6 +111,9 @@ class ConvertedTags(Tags):
                 found[:, self._label_numbers[label]] += first * (second / np.where(own > 0, own, np.inf))
         return found
 
+    def possible_names(self, label: str) -> Sequence[str]:
+        return schemes.labels_of_type(label, self._scheme)
+
     def _gold_names(self, labels: Sequence[str], spelled: dict[schemes.Span, schemes.Spelling]) -> Sequence[str]:
         return schemes.rewrite(labels, spelled, self._scheme)
 

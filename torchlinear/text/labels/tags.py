@@ -74,7 +74,7 @@ class Tags(LabelCode):
                 if allowed is None:
                     allowed = np.ones((chunk.offsets[-1], len(self.state_names)), bool)
                 try:
-                    allowed[chunk.offsets[index] + token] = self._pinned_states(pin)
+                    allowed[chunk.offsets[index] + token] = self.pinned_states(pin)
                 except InputError as error:
                     raise chunk.error(error.cause, index, token) from None
         return allowed
@@ -130,7 +130,12 @@ class Tags(LabelCode):
         earlier = [name for name in self.names if name not in self._counts.plain]
         return detected if detected is not None and in_scheme(earlier, detected) else None
 
-    def _pinned_states(self, pin: Collection[str]) -> NDArray[np.bool_]:
+    def possible_names(self, label: str) -> Sequence[str]:
+        """The names that a token with this label may have, whatever the labels beside it are."""
+        return [label]
+
+    def pinned_states(self, pin: Collection[str]) -> NDArray[np.bool_]:
+        """Which of the S states are written as one of these labels."""
         if not pin:
             raise InputError("the pin allows no label")
         if unknown := [label for label in pin if label not in self.labels]:

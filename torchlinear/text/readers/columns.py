@@ -92,6 +92,15 @@ class ColumnCorpus(Corpus):
             lines[row] = self._grid.join(cells)
         return "\n".join(lines) + ("\n\n" if self.schema.sentence is None else "\n")
 
+    def header_apart(self, record: Example) -> list[Example]:
+        if not record.rows or self._header not in record.lines[: record.rows[0]]:
+            return [record]
+        count = record.lines.index(self._header) + 1
+        rest = record._replace(
+            line=record.line + count, lines=record.lines[count:], rows=[r - count for r in record.rows]
+        )
+        return [Example(None, None, record.line, record.lines[:count], file=record.file), rest]
+
     def _paragraphs(self) -> Iterator[tuple[int, list[str]]]:
         """The first line's number and the lines of each sentence, which a blank line or a new document ends."""
         for start, lines in paragraphs(self.file, self._grid.separator):

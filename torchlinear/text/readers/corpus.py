@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -14,6 +14,7 @@ from torchlinear.text.readers.numbers import plain_number
 
 MAX_SEQUENCE_LENGTH = 1_000_000
 MAX_COLUMNS = 100_000
+SCHEMA_KEY = "columns"  # Where a model's metadata has the schema of its training data.
 
 Column = int | str
 WORD_NAMES = frozenset({"word", "words", "token", "tokens", "form"})
@@ -35,7 +36,8 @@ class Schema:
         names: the name of every column, or the keys of JSON objects; empty if they have none.
         kinds: for a table, whether each input is "numeric", "categorical" or "text".
         sentence: the column that numbers the sentences, if blank lines do not part them.
-        encoding, decimal, header: these options of `read`, if they were given.
+        encoding, header: these options of `read`, if they were given.
+        decimal: the decimal mark, if it was given or the table showed it.
         normalize: False for a model that tells composed accents from decomposed ones, as CRFsuite's do.
     """
 
@@ -69,6 +71,12 @@ class Schema:
         """The schema as JSON values."""
         values = {key: value for key, value in asdict(self).items() if value is not None or key == "label"}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> Self | None:
+        """The schema that a model was trained on, if it has one."""
+        stored = metadata.get(SCHEMA_KEY)
+        return cls.from_dict(stored) if isinstance(stored, dict) and "format" in stored else None
 
     @classmethod
     def from_dict(cls, values: Any) -> Self:
@@ -125,6 +133,10 @@ class Corpus(ABC):
     def fill(self, record: Example, labels: Sequence[str]) -> str:
         """The text of a record with these labels in its label column, and no column added."""
         raise self.file.error(0, "--fill needs CoNLL-U, or tokens in columns between tabs; leave it out")
+
+    def header_apart(self, record: Example) -> list[Example]:
+        """The record; or, if its lines open with the file's header, that and the rest as two records."""
+        return [record]
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         return ((record.input, record.label) for record in self.records() if record.input is not None)

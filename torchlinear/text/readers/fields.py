@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.readers.corpus import Request, Schema, find_column, fold_name
 from torchlinear.text.readers.lines import TextFile
-from torchlinear.text.readers.numbers import MISSING, NOT_FINITE, readings
+from torchlinear.text.readers.numbers import MISSING, NOT_FINITE, parse_number, readings
 
 SURE_LABEL_NAMES = frozenset({"label", "class", "target", "gold"})
 LIKELY_LABEL_NAMES = frozenset({"labels", "category", "tag", "y", "sentiment", "intent", "topic"})
@@ -83,6 +83,25 @@ def input_keys(schema: Schema) -> list[str]:
     ]
 
 
+def column_kind(name: str, profile: Profile) -> str | None:
+    """What a column of this folded name holds: "text", "categorical", "numeric", or None for a mixture."""
+    if name in TEXT_NAMES or profile.prose:
+        return "text"
+    if profile.codes or profile.numbers < 0.8 * profile.filled or not profile.filled:
+        return "categorical"
+    return "numeric" if profile.first_word is None else None
+
+
+def cell_value(cell: str, kind: str, mark: str | None) -> str | float | None:
+    """What a cell is in an example's feature dict, or None if it is left out. `mark` is as in `parse_number`."""
+    if kind == "text":
+        return cell
+    if kind == "categorical":
+        return " ".join(cell.split()) or None
+    # A missing number is an attribute of its own: leaving it out would claim that it is 0.
+    return "missing" if cell.casefold() in MISSING else parse_number(cell, mark)
+
+
 def choose_fields(
     file: TextFile, format: str, names: Sequence[str], profiles: Sequence[Profile], request: Request
 ) -> Schema:
@@ -131,13 +150,11 @@ def choose_fields(
     kinds = []
     for column in inputs:
         profile = profiles[column]
-        if column in text or (column not in categorical and (folded[column] in TEXT_NAMES or profile.prose)):
-            kinds.append("text")
-        elif column in categorical or profile.codes or profile.numbers < 0.8 * profile.filled or not profile.filled:
-            kinds.append("categorical")
-        elif profile.first_word is None:
-            kinds.append("numeric")
-        else:
+        if column in text + categorical:
+            kinds.append("text" if column in text else "categorical")
+        elif kind := column_kind(folded[column], profile):
+            kinds.append(kind)
+        elif profile.first_word is not None:
             line, cell = profile.first_word
             raise file.error(
                 line,

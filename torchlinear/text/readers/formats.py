@@ -111,7 +111,9 @@ def read(
         raise file.error(0, "this is read as a table of examples, which has no word column; see --format")
     if sentence_column is not None and corpus.schema.inputs and corpus.schema.sentence is None:
         raise file.error(0, f"this is read as {found}, which has no column of sentence numbers; see --format")
-    corpus.schema = replace(corpus.schema, encoding=file.encoding, decimal=decimal, header=header)
+    corpus.schema = replace(
+        corpus.schema, encoding=file.encoding, decimal=decimal or corpus.schema.decimal, header=header
+    )
     return corpus
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torchlinear.text.errors import quote
@@ -19,12 +20,12 @@ from torchlinear.text.readers.corpus import (
 from torchlinear.text.readers.dialect import Dialect, guess_dialect
 from torchlinear.text.readers.fields import (
     Profile,
+    cell_value,
     choose_fields,
     input_keys,
 )
 from torchlinear.text.readers.header import find_start
 from torchlinear.text.readers.lines import TextFile
-from torchlinear.text.readers.numbers import MISSING, parse_number
 
 
 class TableCorpus(Corpus):
@@ -59,6 +60,7 @@ class TableCorpus(Corpus):
         # A column's decimal mark is the one that its own numbers show, else the table's, else the training file's.
         shown = set().union(*(profiles[column].marks for column in self.schema.inputs))
         shown = shown or ({request.like.decimal} if request.like and request.like.decimal else set())
+        self.schema = replace(self.schema, decimal=min(shown) if len(shown) == 1 else None)
         choices = [profiles[column].marks or shown for column in self.schema.inputs]
         self._marks = [request.decimal or (min(marks) if len(marks) == 1 else None) for marks in choices]
 
@@ -74,19 +76,11 @@ class TableCorpus(Corpus):
                 raise self.file.error(number, f"the label (column {label}) is empty; fill it in or remove the row")
             example: dict[str, Any] = {}
             for column, key, kind, mark in fields:
-                cell = cells[column]
-                if kind == "text":
-                    example[key] = cell
-                elif kind == "categorical":
-                    if cell:
-                        example[key] = " ".join(cell.split())
-                elif cell.casefold() in MISSING:
-                    example[key] = "missing"  # An attribute of its own: leaving it out would claim that it is 0.
-                else:
-                    try:
-                        example[key] = parse_number(cell, mark)
-                    except ValueError as error:
-                        raise self.file.error(number, f"{quote(cell)} in column {quote(key)}: {error}") from None
+                try:
+                    if (cell := cell_value(cells[column], kind, mark)) is not None:
+                        example[key] = cell
+                except ValueError as error:
+                    raise self.file.error(number, f"{quote(cells[column])} in column {quote(key)}: {error}") from None
             value = example[fields[0][1]] if self.schema.takes_text else example
             answer = None if label is None else unguard_formula(" ".join(cells[label].split()))
             yield Example(value, answer, number, lines, (0,), file=self.file.name)

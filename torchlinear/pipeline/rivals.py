@@ -1,0 +1,18 @@
+"""Why a label lost: the terms of its score, less those of the answer that won."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torchlinear.pipeline.inspection import Contribution
+
+NORMALISERS = "<normalisers>"
+
+
+def less(loser: Iterable[Contribution], winner: Iterable[Contribution]) -> list[Contribution]:
+    """Each feature with its weight for the loser less its weight for the winner, strongest first."""
+    weights: dict[tuple[str, float], float] = defaultdict(float)
+    for sign, terms in ((1, loser), (-1, winner)):
+        for feature, value, weight in terms:
+            weights[feature, value] += sign * weight
+    found = [Contribution(feature, value, weight) for (feature, value), weight in weights.items() if weight and value]
+    return sorted(found, key=lambda term: -abs(term.value * term.weight))
