@@ -23,6 +23,7 @@ MODELS = {
     "FeatureHMM": ("feature_hmm", {}),
     "MEMM": ("mccallum", {"pairs": "all"}),
     "CRF": ("crf", {"features": "lines", "pairs": "all"}),
+    "MEMM with centered": ("mccallum", {"features": "lines+", "pairs": "all"}),
 }
 
 
@@ -43,6 +44,8 @@ def compare(options: argparse.Namespace) -> None:
     """Write each model's precision / recall for each FAQ, averaged over the choices of the training part."""
     faqs, rows = available(), []
     for title, (kind, settings) in MODELS.items():
+        if options.model not in (None, title):
+            continue
         scores = {}
         for name, parts in faqs.items():
             # A part with no question teaches nothing.
@@ -72,6 +75,7 @@ def question_answer_pairs(lines: list[str], labels: list[str]) -> Iterator[dict[
 def main(arguments: list[str] | None = None) -> None:
     flags = common.parser(__doc__, "faq")
     flags.add_argument("--extract", type=Path, metavar="FILE", help="a FAQ in plain text")
+    flags.add_argument("--model", choices=MODELS, help="compare only this one")
     options = flags.parse_args(arguments)
     if options.extract is None:
         compare(options)

@@ -1,8 +1,9 @@
-"""The lectures' three small examples: overlapping features under GIS, the traffic lights, and "Hong Kong"."""
+"""The lectures' small examples: overlapping features under GIS, traffic lights, "Hong Kong", and an additive model."""
 
 import argparse
 
 import torch
+from torch import Tensor, nn
 
 import torchlinear as tl
 from recipes import common
@@ -65,10 +66,72 @@ def hong_kong(options: argparse.Namespace) -> None:
     common.write_table(rows, options.run_dir / "hong-kong.md")
 
 
+def undergeneration(options: argparse.Namespace) -> None:
+    """Logistic regression beside a P(x) that takes the words as independent: P(y | x) is right, P(x | y) not."""
+    mentions = torch.tensor([1.0, 1, 1, 0, 1, 0, 0, 0])
+    words, in_asia = mentions[:, None].repeat(1, 2), torch.tensor([1] * 4 + [0] * 4)
+    model = tl.LogLinear(2, encoder=nn.Linear(2, 2))
+    nn.init.zeros_(model.encoder.weight)
+    common.trainer(options, "undergeneration", l2=0).fit(model, [(words, in_asia)])
+    bayes = tl.NaiveBayes(2, ["bernoulli"] * 2, smoothing=0)
+    common.trainer(options, None, tl.Counting()).fit(bayes, [(words, in_asia)])
+    inputs = torch.tensor([[1.0, 1], [1, 0], [0, 1], [0, 0]])
+    apart = torch.where(inputs > 0, words.mean(0), 1 - words.mean(0)).prod(1)
+    joints = {
+        "the data": (words[in_asia == 1, None] == inputs).all(2).sum(0),
+        "Naive Bayes": bayes.log_joint(inputs, torch.ones(4, dtype=torch.long)).exp(),
+        "logistic regression": apart * model(inputs).probs[:, 1],
+    }
+    names = ["Hong and Kong", "only Hong", "only Kong", "neither"]
+    rows = [{"given Asia, in": name} | dict(zip(names, (p / p.sum()).tolist())) for name, p in joints.items()]
+    common.write_table(rows, options.run_dir / "undergeneration.md")
+
+
+class Curves(nn.Module):
+    """The encoder of a generalised additive model: a label's score is a sum of one curve for each input column.
+
+    A curve is straight between evenly spaced `knots`, and level beyond them. Its heights there are its weights, so the
+    model is still log-linear, in features that say how near the input is to each knot.
+    """
+
+    def __init__(self, num_columns: int, num_labels: int, knots: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("knots", knots)
+        self.heights = nn.Parameter(torch.zeros(num_columns, len(knots), num_labels))
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        """Return the scores [B,K] of `numbers` [B,F]."""
+        distances = numbers.clamp(self.knots[0], self.knots[-1])[..., None] - self.knots
+        nearness = (1 - distances.abs() / (self.knots[1] - self.knots[0])).relu()
+        return torch.einsum("bfj,fjk->bk", nearness, self.heights)
+
+
+def additive(options: argparse.Namespace) -> None:
+    """Two numbers act independently on the log-odds, one as a wave and one as a bowl, which no line can follow."""
+    torch.manual_seed(options.seed)
+    numbers = 6 * torch.rand(12_000, 2) - 3
+    log_odds = 2 * torch.sin(2 * numbers[:, 0]) + (numbers[:, 1] ** 2 - 3) / 2
+    truth = torch.distributions.Categorical(logits=torch.stack([torch.zeros_like(log_odds), log_odds], 1))
+    labels, found = truth.sample(), {}
+    for name, encoder in (("linear", nn.Linear(2, 2)), ("additive", Curves(2, 2, torch.linspace(-3, 3, 13)))):
+        model = tl.LogLinear(2, encoder=encoder).to(options.device)
+        common.trainer(options, f"additive/{name}", l2=0.1).fit(model, [(numbers[:2000], labels[:2000])])
+        found[name] = model(numbers.to(options.device)).logits.cpu()
+    rows = [
+        {
+            "model": name,
+            "accuracy": 100 * (logs.argmax(1) == labels)[2000:].float().mean().item(),
+            "loss, nats": f"{nn.functional.nll_loss(logs[2000:], labels[2000:]):.3f}",
+        }
+        for name, logs in (found | {"the true log-odds": truth.logits}).items()
+    ]
+    common.write_table(rows, options.run_dir / "additive.md")
+
+
 def main(arguments: list[str] | None = None) -> None:
     options = common.parser(__doc__, "toy_models").parse_args(arguments)
     options.quick = False  # the whole of it is quick
-    for experiment in (president, traffic_lights, hong_kong):
+    for experiment in (president, traffic_lights, hong_kong, undergeneration, additive):
         experiment(options)
 
 

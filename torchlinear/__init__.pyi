@@ -9,6 +9,7 @@ from .kernels.backends import use_backend as use_backend
 from .models.base import count_weights as count_weights
 from .models.base import parameter_groups as parameter_groups
 from .models.crf import CRF as CRF
+from .models.dependency import DependencyNetwork as DependencyNetwork
 from .models.encoders import JointLinear as JointLinear
 from .models.encoders import Sum as Sum
 from .models.hmm import HMM as HMM

@@ -5,6 +5,7 @@ import pytest
 import torchlinear as tl
 from tests.cli.running import refusal, run
 from torchlinear import datasets
+from torchlinear.text.readers import read
 
 SCORED = "a B-X B-X\nb I-X I-X\nc O I-Y\n\nd B-Y I-Y\ne O O\nf B-X O\n"
 
@@ -27,6 +28,10 @@ def test_a_file_of_gold_and_predicted_columns():
     assert "f1" not in run("evaluate scored --scheme none --json").json()
     rows = run("evaluate scored").rows()
     assert ["X", "100.00", "50.00", "66.67", "1", "2"] in rows and ["B-Y", "I-Y", "1"] in rows
+    # By token, X has 2 of its 3 and nothing else, and Y has its one and one more.
+    assert ["X", "100.00", "66.67", "80.00", "2", "3"] in rows and report["tokens_by_type"]["Y"]["precision"] == 1 / 2
+    totals = [row[-5:] for row in rows if row[:1] in (["all"], ["their"])]
+    assert totals == [["66.67"] * 3 + ["3", "3"], ["75.00"] * 3 + ["4", "4"]]
 
 
 def test_a_file_without_predictions_is_not_scored(names, chunks):
@@ -68,3 +73,12 @@ def test_inspect_explains_a_prediction(names):
 def test_inspect_opens_a_generative_model(chunks):
     run(f"train {chunks} --model hmm -o m --no-run-dir")
     assert run("inspect m").out.startswith("hmm tagger with 3 labels")
+    model, shown = tl.load("m"), run("inspect m --top 4 --json").json()["probabilities"]
+    assert {(row["event"], row["label"]): row["probability"] for row in shown["emissions"]} == model.probabilities(4)[1]
+    assert "Likeliest events" in run("inspect m").out and "<start> -> " in run("inspect m --explain He").out
+    Path("drawn.jsonl").write_text(run("inspect m --sample 5 --seed 3").out)
+    assert [(each.input, each.label) for each in read("drawn.jsonl").records()] == model.sample(5, seed=3)
+
+
+def test_a_discriminative_model_gives_no_samples(names):
+    assert "train a generative model" in refusal(f"inspect {names} --sample 1")

@@ -39,3 +39,16 @@ class TestAnnotate(Invariances, CommandLineInvariance, TrainingInvariance):
     def resumed(self, folder):
         self.fit(max_iter=2, run_dir=folder)
         return self.fit(run_dir=folder, resume=True)
+
+
+class TestAcrossSentences(Invariances, CommandLineInvariance):
+    reloaded, answers = TestAnnotate.reloaded, TestAnnotate.answers
+    command_line_answers = TestAnnotate.command_line_answers
+
+    def build(self):
+        document = tl.Document("Ada met Tom. Tom met Ada.", [(start, start + 3, "PER") for start in (0, 8, 13, 21)])
+        trainer = tl.Trainer(run_dir=None, max_iter=3)
+        return tl.Tagger("non_markov", across_sentences=True).fit([document, *DOCUMENTS], trainer=trainer)
+
+    def examples(self):
+        return ["Tom met Eve. Eve flew to Rome. Ada met Eve.", "Eve met Tom.", "", "Ada flew. Tom met Ada."]

@@ -5,6 +5,7 @@ import math
 import torch
 
 import torchlinear as tl
+from recipes.toy_models import Curves
 from tests.invariances.laws import Invariances, PaddingInvariance, ShiftInvariance
 
 NAMES = ["O", "B-X", "I-X"]
@@ -161,6 +162,16 @@ class TestSecondOrderPairedMEMM(ChainInvariances, ShiftInvariance):
         return coarse_scores(length, 4, 3)
 
 
+class TestDependencyNetwork(SequenceInvariances, ShiftInvariance):
+    def module(self):
+        return tl.DependencyNetwork(3, constraints=bio())
+
+
+class TestPairedDependencyNetwork(TestDependencyNetwork):
+    def inputs(self, length):
+        return coarse_scores(length, 4, 3)
+
+
 class TestSoftmax(ChainInvariances, ShiftInvariance):
     def module(self):
         return tl.Softmax(3)
@@ -220,6 +231,15 @@ class TestNaiveBayes(ClassifierInvariances):
     def examples(self):
         rows = torch.tensor([[0.5, 1, 2], [-1.5, 0, 0], [math.nan, 1, 1], [2.0, 0, -1]])
         return list(zip(rows, torch.tensor([0, 1, 2, 1])))
+
+
+class TestAdditiveModel(ClassifierInvariances):
+    def module(self):
+        return tl.LogLinear(3, encoder=Curves(2, 3, torch.linspace(-1, 1, 4)))
+
+    def examples(self):
+        torch.manual_seed(1)
+        return list(zip(torch.randn(4, 2), torch.tensor([0, 1, 2, 1])))
 
 
 class TestSemiCRF(SequenceInvariances):

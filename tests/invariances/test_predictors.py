@@ -112,3 +112,6 @@ add_case("TestWeightedClasses", Classifier, "maxent", convex=True, class_weights
 add_case("TestTnT", Tagger, "hmm", order=2)
 add_case("TestSecondOrderCRF", Tagger, "crf", order=2, features="word")
 add_case("TestHashedCRF", Tagger, "crf", hash_size=512, gazetteers={"towns": ["Oslo"]})
+add_case("TestHistoryHMM", Tagger, "hmm", histories=12)
+add_case("TestTnTWithHistories", Tagger, "hmm", histories=12, unknown="suffix", scheme="bioes")
+add_case("TestCenteredLines", Tagger, "mccallum", features="lines+")

@@ -13,6 +13,7 @@ import pytest
 from pytest import approx
 
 import torchlinear as tl
+from torchlinear.store import model_file
 
 FOLDER = Path(__file__).parent / "stored"
 SENTENCES = [["Ada", "Lee", "met", "Bo"], ["Bo", "left", "Oslo"], ["met", "in", "Rome"]]
@@ -38,7 +39,10 @@ CASES = {
     **{f"classifier-{kind}": lambda kind=kind: tl.Classifier(kind) for kind in tl.Classifier.KINDS},
     "reference": lambda: tl.Classifier(reference="B-PER", pairs="seen"),
     "joint": lambda: tl.Classifier(joint_features=ending),
+    "histories": lambda: tl.Tagger("hmm", histories=4),
+    "centered": lambda: tl.Tagger("mccallum", features="lines+"),
 }
+FORMAT_2 = {"bidirectional", "histories", "centered"}
 
 
 def predictions(model):
@@ -52,6 +56,7 @@ def predictions(model):
 def test_a_stored_model_gives_its_stored_predictions(name):
     expected = json.loads((FOLDER / "predictions.json").read_text())[name]
     model = tl.load(FOLDER / f"{name}.safetensors", functions=FUNCTIONS.get(name, ()))
+    assert model_file.read(FOLDER / f"{name}.safetensors").description.format == 1 + (name in FORMAT_2)
     assert predictions(model) == [(label, approx(probability, abs=1e-5)) for label, probability in expected]
 
 
@@ -61,7 +66,7 @@ def pickles():
     return pickle.loads(gzip.decompress((FOLDER / "pickles-0.1.0.gz").read_bytes()))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in FORMAT_2])
 def test_a_model_that_the_first_release_pickled_is_whole(name, pickles):
     content, expected, description = pickles[name]
     model = pickle.loads(content)

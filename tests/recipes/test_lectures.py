@@ -3,8 +3,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
-from recipes import faq, faq_labels, label_bias, toy_models
+import torchlinear as tl
+from recipes import faq, faq_labels, johnson, label_bias, toy_models
 
 
 def table(path):
@@ -18,7 +20,7 @@ def table(path):
     [
         ("learning_curves", {"results.md": 2}, 1),
         ("word_senses", {"word-senses.md": 2, "attachment.md": 3}, 1),
-        ("faq", {"results.md": 5}, 0),
+        ("faq", {"results.md": 6}, 0),
         ("pos_tagging", {"taggers.md": 7, "equal-information.md": 4}, 0),
         ("named_entities", {"results.md": 15}, 0),
         ("chunking", {"published.md": 1, "solvers.md": 4}, 1),
@@ -33,6 +35,12 @@ def test_a_quick_run_leaves_its_tables_figures_and_logs(data_root, name, rows, f
     assert list(Path("runs", name).rglob("events.out.tfevents.*"))
 
 
+@pytest.mark.heavy
+def test_a_quick_run_compares_the_contexts_of_a_tag(data_root):
+    importlib.import_module("recipes.tag_context").main(["--quick", "--corpus", "Treebank"])
+    assert [len(table(f"tag_context/{name}.md")) for name in ("johnson", "histories", "sides")] == [3, 5, 4]
+
+
 def test_the_toy_models_give_the_values_worked_out_by_hand():
     toy_models.main(["--quick"])
     assert table("toy_models/president.md") == {
@@ -42,6 +50,38 @@ def test_the_toy_models_give_the_values_worked_out_by_hand():
     }
     assert table("toy_models/traffic-lights.md") == {"joint": ["0.60", "6/7"], "conditional": ["0.00", "7/7"]}
     assert table("toy_models/hong-kong.md") == {"HongKong": ["0.75", "0.75"], "Hong Kong": ["0.90", "0.75"]}
+    shares = [float(cell) for row in table("toy_models/undergeneration.md").values() for cell in row]
+    assert shares == pytest.approx([n / 16 for n in (12, 0, 0, 4, 9, 3, 3, 1, 6, 4, 4, 2)], abs=0.006)
+    losses = {name: float(row[1]) for name, row in table("toy_models/additive.md").items()}
+    assert losses["additive"] < losses["the true log-odds"] + 0.02 < losses["linear"] - 0.1
+
+
+def test_the_additive_model_is_scikit_learns_logistic_regression_on_splines():
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import SplineTransformer
+
+    torch.manual_seed(0)
+    numbers, knots = 2 * torch.randn(200, 2).double(), torch.linspace(-3, 3, 5).double()
+    labels = (numbers.square().sum(1) / 5 + torch.rand(200)).long().clamp(max=2)
+    model = tl.LogLinear(3, encoder=toy_models.Curves(2, 3, knots)).double()
+    tl.Trainer(tl.LBFGS(tolerance=1e-12), l2=0.5, run_dir=None).fit(model, [(numbers, labels)])
+    splines = SplineTransformer(degree=1, knots=knots[:, None].repeat(1, 2).numpy()).fit_transform(numbers.numpy())
+    peer = LogisticRegression(C=1, fit_intercept=False, tol=1e-10).fit(splines, labels.numpy())
+    assert model(numbers).probs.detach().numpy() == pytest.approx(peer.predict_proba(splines), abs=1e-4)
+
+
+def test_johnsons_models_are_normalised_and_only_the_joint_ones_let_a_word_choose_the_tag_before_it():
+    # "a" is more often X, but only Y ever comes before "b".
+    rows = [(["a", "c"], ["X", "C"])] * 90 + [(["a", "b"], ["Y", "B"])] * 10
+    counted = johnson.Johnson(*zip(*rows))
+    found = {model: counted.predict(model, [["a", "b"]])[0][0] for model in johnson.MODELS}
+    assert found == {"joint": "Y", "conditional": "X", "joint, word first": "Y"}
+    assert counted.chain("conditional", *counted.encode([["b", "a", "new"]])).log_partition().abs() < 1e-5
+    for model in ("joint", "joint, word first"):
+        # After any tag, the probabilities of stopping and of every next word and tag sum to 1.
+        chain = counted.chain(model, *counted.encode([["new", "a", "b", "c"]]))
+        steps = chain.scores.view(4, -1, 4) + chain.transitions[:, :-1]
+        assert torch.allclose(steps.exp().sum((0, 2)) + chain.transitions[:, -1].exp(), torch.ones(5))
 
 
 def test_the_memm_guesses_where_the_crf_is_near_the_bayes_error_of_one_in_sixteen():

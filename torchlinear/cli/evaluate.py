@@ -217,9 +217,8 @@ def _show(report: "Report", unit: str) -> None:
             f"precision {percent(spans.precision)}%, recall {percent(spans.recall)}%, F1 {percent(spans.f1)}% "
             f"on {spans.gold:,} spans ({'by character offsets' if report.of_characters else reading})"
         )
-        terminal.show_table(
-            "Spans", ["type", *header], rows(report.by_type) + (rows(report.totals()) if report.with_gaps else [])
-        )
+        terminal.show_table("Spans", ["type", *header], rows(report.by_type) + rows(report.totals()))
+        terminal.show_table("The same by token", ["type", *header], rows(report.tokens_by_type))
     means = [] if unit == "tokens" else [["macro mean", *map(percent, report.macro().values()), "", ""]]
     terminal.show_table(unit.capitalize(), ["label", *header], rows(report.by_label) + means)
     if report.confusions:

@@ -26,11 +26,18 @@ def inspect(
         list[str] | None,
         option("--why-not", metavar="[WORD=]LABEL", help="Explain why this label lost; for a tagger, at this word."),
     ] = None,
+    sample: Annotated[
+        int | None, option("--sample", metavar="N", min=1, help="Print N samples of a generative model, as JSON lines.")
+    ] = None,
+    seed: Annotated[int, option("--seed", metavar="N", min=0, max=2**63 - 1, help="Seeds --sample. Default: 0.")] = 0,
+    draws: Annotated[
+        int, option("--draws", metavar="N", min=1, help="Outcomes of each multinomial in a sample. Default: 1.")
+    ] = 1,
     as_json: options.Json = False,
     format: options.Format = None,
     encoding: options.Encoding = None,
 ) -> None:
-    """Show a model's options, size, transitions and strongest features, or explain one prediction."""
+    """Show a model's options, size and strongest weights or probabilities; explain a prediction; or draw samples."""
     from torchlinear.pipeline.loading import load
     from torchlinear.text.chunks import Chunk
 
@@ -38,7 +45,11 @@ def inspect(
         raise ValueError("--explain and --explain-file each name the input to explain; give one of them")
     if why_not and explain is None and explain_file is None:
         raise ValueError("--why-not needs an input to explain; give --explain or --explain-file")
+    if sample is not None and (explain is not None or explain_file is not None):
+        raise ValueError("--sample draws new inputs, and --explain is about one that you give; use one of them")
     model = load(model_file)
+    if sample is not None:
+        return terminal.write("".join(map(_sample_line, model.sample(sample, seed=seed, draws=draws))))
     reading: dict[str, Any] = sources.reading_options(model) | {"labelled": False}
     if explain is not None:
         text = io.BytesIO(" ".join(explain.splitlines()).encode("utf-8", "replace"))
@@ -94,7 +105,9 @@ def _overview(model: Any, top: int) -> dict[str, Any]:
     if hasattr(model, "transition_weights"):
         strongest = list(model.transition_weights().items())[:top]
         overview["transitions"] = [{"labels": list(labels), "weight": weight} for labels, weight in strongest]
-    with suppress(ValueError):  # A generative model has no weights of named features.
+    if model.parts.head.generative:
+        return overview | {"probabilities": _probabilities(*model.probabilities(top))}
+    with suppress(ValueError):  # Not every model has named features.
         weights = model.feature_weights(top).items()
         overview["features"] = [
             {"attribute": name, "label": label, "weight": value} for (name, label), value in weights
@@ -102,10 +115,43 @@ def _overview(model: Any, top: int) -> dict[str, Any]:
     return overview
 
 
+def _probabilities(labels: Any, emissions: Any, gaussians: Any) -> dict[str, list[dict[str, Any]]]:
+    return {
+        "labels": [{"labels": list(run), "probability": share} for run, share in labels.items()],
+        "emissions": [{"event": name, "label": label, "probability": p} for (name, label), p in emissions.items()],
+        "gaussians": [
+            {"number": name, "label": label, "mean": mean, "deviation": deviation}
+            for (name, label), (mean, deviation) in gaussians.items()
+        ],
+    }
+
+
+def _sample_line(pair: tuple[Any, Any]) -> str:
+    drawn, label = pair
+    return terminal.json_line(
+        drawn | {"label": label} if isinstance(label, str) else {"tokens": drawn, "labels": label}
+    )
+
+
+def _show_probabilities(tables: dict[str, list[dict[str, Any]]]) -> None:
+    titles = {"labels": "Likeliest labels", "emissions": "Likeliest events, given a label", "gaussians": "Numbers"}
+    for name, entries in tables.items():
+        if entries:
+            rows = (list(map(_cell, entry.values())) for entry in entries)
+            terminal.show_table(titles[name], list(entries[0]), rows, text_columns=1 if name == "labels" else 2)
+
+
+def _cell(value: float | str | list[str]) -> str:
+    return f"{value:.4g}" if isinstance(value, float | int) else value if isinstance(value, str) else " -> ".join(value)
+
+
 def _show_overview(overview: dict[str, Any]) -> None:
     transitions, features = overview.pop("transitions"), overview.pop("features")
+    probabilities = overview.pop("probabilities", None)
     terminal.show(f"{overview.pop('kind')} {overview.pop('task')} with {len(overview['labels'])} labels")
     terminal.show_table("", ["", ""], _flattened(overview), text_columns=2)
+    if probabilities is not None:
+        return _show_probabilities(probabilities)
     if transitions:
         rows = ([" -> ".join(entry["labels"]), f"{entry['weight']:+.4f}"] for entry in transitions)
         terminal.show_table("Strongest transitions", ["labels", "weight"], rows)

@@ -78,7 +78,7 @@ def tag(
         records = _most_uncertain(model, records, uncertain, writer.uncertainties)
     for record in records:
         writer.add(record)
-    writer.flush()
+    writer.flush(last=True)
 
 
 def _most_uncertain(
@@ -131,9 +131,13 @@ class _Writer:
         if self._lines * (self._nbest or 1) >= BATCH_LINES:
             self.flush()
 
-    def flush(self) -> None:
-        """Answer every record taken so far."""
-        batch, self._batch, self._lines = self._batch, [], 0
+    def flush(self, last: bool = False) -> None:
+        """Answer every record taken so far; but if the model reads across sentences, a document waits for its end."""
+        ready = len(self._batch)
+        if self._model.options.across_sentences and not last:
+            openings = (at for at, record in enumerate(self._batch) if record.input is not None and not record.position)
+            ready = max(openings, default=0)
+        batch, self._batch, self._lines = self._batch[:ready], self._batch[ready:], 0
         if not batch:
             return
         filled = [record for record in batch if record.input is not None]

@@ -12,9 +12,9 @@ MODEL, FEATURES, TRAINING, RUNNING = "Model", "Features", "Training", "Running"
 
 _KINDS = (
     "For sentences: crf (the default), memm, maxent, mccallum, ratnaparkhi, cmm, cmm+, hmm, token-hmm, feature-hmm, "
-    "non-markov. For examples: maxent (the default), naive-bayes."
+    "non-markov, bidirectional. For examples: maxent (the default), naive-bayes."
 )
-_PRESETS = "For sentences: auto, word, chunking, ratnaparkhi, toutanova, lines. For texts: unigrams, bigrams."
+_PRESETS = "For sentences: auto, word, chunking, ratnaparkhi, toutanova, lines, lines+. For texts: unigrams, bigrams."
 _SOLVERS = "lbfgs, gis, sgd, adam, adagrad, l2sgd, perceptron, pa, arow or counting. Default: the model's own."
 
 

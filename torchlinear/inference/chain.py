@@ -29,7 +29,7 @@ class Chain:
         mask: [B,T] of any dtype, zero where there is no token; or a `Layout`, and then N stands for B,T throughout.
 
     Attributes:
-        scores: the scores as rows, [N,K] or [N,K+1,K].
+        scores: the scores as rows, [N,K] or [N,K+1,K]; a `DependencyNetwork`'s are [N,K+1,K+1,K].
         layout: where the sequences lie among the rows.
         shape: the shape of a batch of labels, (B,T) or (N,).
     """
@@ -124,7 +124,7 @@ class Chain:
 
     def pairwise_marginals(self) -> Tensor:
         """Return p(previous label = j, y_t = k) as [B,T,K+1,K]; j is K at the first token. Zero where masked."""
-        return self._unpack(self.with_scores(self._paired())._expectations()[1])
+        return self._unpack(lattice.onto_scores(self.with_scores(self._widened(3))._expectations()[1], 3))
 
     def viterbi(self) -> Tensor:
         """Return the most probable labels [B,T], -100 where masked."""
@@ -257,7 +257,7 @@ class Chain:
         scores, table = self.scores, self.transitions
         if labels is not None:
             allowed = arguments.allowed_rows(labels, self.shape, self.scores, self.layout)
-            scores = torch.where(allowed if scores.dim() == 2 else allowed[:, None], scores, -math.inf)
+            scores = torch.where(rows.widened(allowed, scores.dim()), scores, -math.inf)
         if transitions is not None:
             arguments.expect("transitions", transitions, tuple(table.shape[-max(2, transitions.dim()) :]), table)
             if transitions.dtype != torch.bool:
@@ -334,17 +334,19 @@ class Chain:
     def _legal_paths(self, scores: Tensor) -> "Chain":
         """Return a chain with these `scores` [N,K] and no others, which forbids what this one forbids."""
         table = torch.where(self.transitions == -math.inf, -math.inf, 0.0).to(scores.dtype)
-        scores = scores if self.scores.dim() == 2 else scores[:, None]
+        scores = rows.widened(scores, self.scores.dim())
         return self.with_scores(torch.where(self.scores == -math.inf, -math.inf, scores), table)
 
-    def _paired(self) -> Tensor:
-        return self.scores if self.scores.dim() == 3 else self.scores[:, None].expand(-1, self.num_labels + 1, -1)
+    def _widened(self, dimensions: int) -> Tensor:
+        """Return the scores with at least so many axes, repeated for the earlier labels that they do not see."""
+        scores = rows.widened(self.scores, dimensions)
+        return scores.expand(-1, *[self.num_labels + 1] * (scores.dim() - 2), -1)
 
     def _like(self, other: "Chain") -> "Chain":
         """Return the same distribution in a form (order, paired scores, dtype) that can hold `other` too."""
         dtype = torch.promote_types(self.transitions.dtype, other.transitions.dtype)
         table = self.transitions.expand(other.transitions.shape) if other.order > self.order else self.transitions
-        return self.with_scores((self._paired() if other.scores.dim() == 3 else self.scores).to(dtype), table.to(dtype))
+        return self.with_scores(self._widened(other.scores.dim()).to(dtype), table.to(dtype))
 
     def _forbidden_by(self, other: "Chain") -> Tensor:
         """Return [B]: the most steps that `other` forbids on any legal path of this chain."""

@@ -70,7 +70,7 @@ def check_gold(scores: Tensor, transitions: Tensor, layout: Layout, live: Tensor
     ]
     if transitions[(*history, label)] == -math.inf:
         cause = "cannot start a sequence" if history[-1] == num_labels else f"cannot follow label {history[-1]}"
-    elif (scores[row, history[-1]] if scores.dim() == 3 else scores[row])[label] == -math.inf:
+    elif scores[(row, *history[len(history) + 2 - scores.dim() :], label)] == -math.inf:
         cause = "has a score of -inf"
     else:
         cause = "cannot end a sequence"

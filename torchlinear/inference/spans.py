@@ -34,7 +34,7 @@ def log_probs(queries: Sequence[Span], scores: Tensor, transitions: Tensor, layo
     heads, tails = (sweep(scores, transitions, layout)[..., :-1] for sweep in (stepwise.alphas, stepwise.betas))
     # Inside a window, the messages hold the weights of starting and stopping.
     inner = torch.nn.functional.pad(transitions[:-1, ..., :-1], (0, 1, *[0, 0] * (order - 1), 0, 1))
-    row_size = num_labels if order == 1 and scores.dim() == 2 else num_labels**2
+    row_size = num_labels ** max(order, scores.dim() - 1)
     results = [transitions.new_zeros(0)]
     for index, allowed, packed in windows(queries, scores, layout, _SCORES_AT_ONCE // row_size):
         owner = rows.owners(packed.offsets, len(index))
@@ -46,7 +46,7 @@ def log_probs(queries: Sequence[Span], scores: Tensor, transitions: Tensor, layo
             lattice.where_live(position == entry, heads[index], 0)
             + lattice.where_live(position == last, tails[index], 0),
         )
-        part = torch.where(allowed if whole.dim() == 2 else allowed[:, None], whole, -math.inf)
+        part = torch.where(rows.widened(allowed, whole.dim()), whole, -math.inf)
         some, every = (ops.forward_backward(x, inner, packed.offsets, None, packed.length)[0] for x in (part, whole))
         results.append(torch.where((some == -math.inf) & every.isfinite(), -math.inf, some - every))
     return torch.cat(results)

@@ -52,10 +52,8 @@ def step_marginals(scores: Tensor, transitions: Tensor, layout: Layout) -> Tenso
 
 
 def add_scores(first: Tensor, second: Tensor) -> Tensor:
-    """Add scores of which either or both may be [N,K] or paired [N,K+1,K]."""
-    if first.dim() == second.dim():
-        return first + second
-    return first[:, None] + second if first.dim() == 2 else first + second[:, None]
+    """Add scores of which either or both may be [N,K], or have axes for earlier labels."""
+    return rows.widened(first, second.dim()) + rows.widened(second, first.dim())
 
 
 def log_softmax(logits: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def _has_triton() -> bool:
 
 def backend_for(scores: Tensor, transitions: Tensor, function: str = "forward_backward") -> str:
     """Name the back end that serves packed `scores` [N,K] or [N,K+1,K] with this table of transitions."""
-    name = forced.get()
+    name = "reference" if scores.dim() == 4 else forced.get()  # no other has scores that see two earlier labels
     if name is not None:
         return name
     if scores.is_cpu:

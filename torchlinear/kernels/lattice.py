@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchlinear.kernels.rows import column
+from torchlinear.kernels.rows import column, widened
 
 
 def start(batch: int, transitions: Tensor) -> Tensor:
@@ -23,9 +23,7 @@ def start(batch: int, transitions: Tensor) -> Tensor:
 
 def local_scores(scores: Tensor, table: Tensor) -> Tensor:
     """Return [B,*state,K]: each edge's score, from one step's `scores` and the transitions `table` [B or 1,...]."""
-    while scores.dim() < table.dim():
-        scores = scores.unsqueeze(1)
-    return scores + table[..., :-1]
+    return widened(scores, table.dim()) + table[..., :-1]
 
 
 def as_states(values: Tensor, fill: float) -> Tensor:

@@ -13,6 +13,8 @@ Every back end takes the same arguments:
     offsets      [B+1]; `length` is at least the most rows of any sequence
     mask         bool [N] or None. A row that is masked or labelled -100 is never read.
 
+Only the reference takes scores [N,K+1,K+1,K], which depend on the two previous labels of a second-order chain.
+
 None raises on values. No legal path gives log Z = -inf, an infinite loss, zero gradients and labels of -100.
 A constant that is added to all of a token's scores, however large, changes only log Z and the scores of paths.
 """
@@ -92,7 +94,7 @@ class _GoldPath:
         for _ in range(steps.transitions.dim() - 1):
             history.insert(0, history[0][steps.previous])
         self.steps = steps
-        self.entry = (history[-2][:-1] * (size - 1) + labels if steps.scores.dim() == 3 else labels)[:, None]
+        self.entry = rows.score_index(steps.scores, [past[:-1] for past in history[:-1]], labels)[:, None]
         self.move, self.stop = rows.flat_index(history, size)[:-1], rows.flat_index(history[1:], size)[:-1] * size
         self.stop += size - 1
         self.ends = steps.buffer(dtype=torch.bool).index_fill(0, steps.last, True)[:-1]

@@ -84,6 +84,20 @@ def column(values: Tensor, dimensions: int) -> Tensor:
     return values.reshape(values.shape[0], *[1] * (dimensions - 1))
 
 
+def widened(scores: Tensor, dimensions: int) -> Tensor:
+    """Give `scores` [N,...,K] an axis of size 1 for each further earlier label, until they have `dimensions` axes."""
+    while scores.dim() < dimensions:
+        scores = scores.unsqueeze(1)
+    return scores
+
+
+def score_index(scores: Tensor, history: list[Tensor], labels: Tensor) -> Tensor:
+    """Return where `labels` lie in their rows of `scores.flatten(1)`, after the labels `history`, earliest first."""
+    if scores.dim() == 2:
+        return labels
+    return flat_index(history[2 - scores.dim() :], scores.shape[1]) * scores.shape[-1] + labels
+
+
 def shares(counts: Tensor, weights: Tensor | None, reduction: str, dtype: torch.dtype) -> Tensor:
     """Return [B]: the factor of each sequence in a reduced loss, given its number of live rows."""
     factors = torch.ones_like(counts, dtype=dtype) if weights is None else weights
@@ -104,7 +118,7 @@ def path_terms(scores: Tensor, transitions: Tensor, offsets: Tensor, live: Tenso
     num_labels, order = scores.shape[-1], transitions.dim() - 1
     paths = torch.where(live[:, None], labels[:, None] if labels.dim() == 1 else labels, 0)
     history = histories(paths, offsets, live, num_labels, order)
-    emitted = scores.flatten(1).gather(1, history[-1] * num_labels + paths if scores.dim() == 3 else paths)
+    emitted = scores.flatten(1).gather(1, score_index(scores, history, paths))
     moves = flat_index([*history, paths], num_labels + 1)
     stops = flat_index([*history[1:], paths], num_labels + 1) * (num_labels + 1) + num_labels
     moved, stopped = (transitions.reshape(-1).index_select(0, at.flatten()).view(at.shape) for at in (moves, stops))

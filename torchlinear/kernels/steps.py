@@ -67,11 +67,11 @@ class Steps:
         self._table = as_states(transitions[..., :-1], -math.inf)
         self._pairs: Tensor | None = None
         emissions = self.padded(self.scores)
-        if scores.dim() == 3 and transitions.dim() == 2:
+        if scores.dim() > transitions.dim():
+            oldest = self.previous if transitions.dim() == 2 else self.previous[self.previous]
             is_start = torch.arange(len(transitions), device=scores.device) == len(transitions) - 1
-            emissions = torch.where(
-                ((self.previous == self.size)[:, None] == is_start)[..., None], emissions, -math.inf
-            )
+            read = (oldest == self.size)[:, None] == is_start
+            emissions = torch.where(read.view(*read.shape, *[1] * (scores.dim() - 2)), emissions, -math.inf)
             best = lattice.peak(emissions, 1)
             self._pairs, emissions = emissions - best, best[:, 0]
         self._emissions = emissions if emissions.dim() == transitions.dim() else emissions[:, None]

@@ -92,6 +92,10 @@ class Columns(nn.Module):
             raise ValueError(f"row {int(row)} has a negative value, but only Gaussian columns can hold one")
         return self._binarized(features) if any(run.bernoulli for run in self.runs) else features, numbers
 
+    def is_categorical(self, column: int) -> bool:
+        """Whether a column holds codes."""
+        return bool(self.kinds[column] == _CATEGORICAL)
+
     def _split(self, table: Tensor) -> tuple[SparseFeatures, Tensor]:
         if table.dim() < 2 or table.shape[-1] != len(self.kinds):
             raise ValueError(f"inputs must be [..., {len(self.kinds)}], a value a column, got {list(table.shape)}")

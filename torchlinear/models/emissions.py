@@ -48,6 +48,15 @@ def log_shares(counts: Tensor, dim: int) -> Tensor:
     return (counts / counts.sum(dim, keepdim=True)).log()
 
 
+def draw(log_probs: Tensor, labels: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Draw one of V outcomes for each of `labels` [N], from `log_probs` [V,K] that need not be normalised."""
+    drawn = torch.empty_like(labels)
+    for label, count in zip(*(part.tolist() for part in labels.unique(return_counts=True))):
+        shares = log_probs[:, label].softmax(0)
+        drawn[labels == label] = torch.multinomial(shares, count, replacement=True, generator=generator)
+    return drawn
+
+
 class Discrete(nn.Module):
     """Bernoulli, multinomial and categorical attributes.
 
@@ -137,6 +146,11 @@ class Gaussian(nn.Module):
         standard = (exact(numbers) - exact(self.centre)) / exact(self.scale)
         return powers_of(standard) @ self.coefficients(0.0, 1.0).flatten(0, 1)
 
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The means and the standard deviations [G,K], in the units of the input."""
+        centre, scale = exact(self.centre)[:, None], exact(self.scale)[:, None]
+        return centre + scale * exact(self.means), scale * (exact(self.log_variances) / 2).exp()
+
     def coefficients(self, centre: Tensor | float, scale: Tensor | float) -> Tensor:
         """The log-density as a polynomial [3,G,K] in `centre + scale * z`, where z is x in standard units."""
         means, variances = centre + scale * exact(self.means), scale**2 * exact(self.log_variances).exp()
@@ -223,6 +237,29 @@ class Emissions(nn.Module):
             self.discrete.estimate(counts["attributes"], counts["labels"])
         if self.gaussian is not None:
             self.gaussian.estimate(counts["numbers"])
+
+    @torch.no_grad()
+    def sample(self, labels: Tensor, *, draws: int = 1, generator: torch.Generator | None = None) -> Tensor:
+        """Draw an input [N,F] or word ids [N] for `labels` [N]. The counts of each multinomial sum to `draws`."""
+        if draws < 1:
+            raise ValueError(f"draws must be at least 1, got {draws}")
+        sizes, ones = self.columns.sizes, next(self.parameters()).new_ones(len(labels), 1)
+        table = ones.new_zeros(len(labels), len(sizes), dtype=torch.promote_types(ones.dtype, torch.float32))
+        if self.discrete is not None:
+            runs, columns = self.columns.runs, torch.repeat_interleave(sizes)
+            widths = [run.size for run in runs]
+            for run, logs, own in zip(runs, self.discrete.log_probabilities()[0].split(widths), columns.split(widths)):
+                if run.bernoulli:
+                    table[:, own] = torch.bernoulli(logs.T[labels].exp().to(table), generator=generator)
+                elif self.columns.is_categorical(int(own[0])):
+                    table[:, int(own[0])] = draw(logs, labels, generator).to(table)
+                else:
+                    drawn = own[draw(logs, labels.repeat_interleave(draws), generator)].view(-1, draws)
+                    table.scatter_add_(1, drawn, ones.to(table).expand_as(drawn))
+        if self.gaussian is not None:
+            means, deviations = (part.T.to(table)[labels] for part in self.gaussian.moments())
+            table[:, sizes == 0] = torch.normal(means, deviations, generator=generator)
+        return table[:, 0].long() if self.columns.bare else table
 
     @torch.no_grad()
     def to_linear(self, bias: Tensor | float = 0.0) -> ColumnLinear:

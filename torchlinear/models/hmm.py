@@ -23,13 +23,20 @@ from torchlinear.models.transitions import Table, Transitions
 
 __all__ = ["HMM"]
 
+MAX_LENGTH = 10_000  # of a sample
+
 
 def witten_bell(counts: Tensor) -> Tensor:
     """p(y | h) = (n(h, y) + d(h) p(y | shorter h)) / (n(h) + d(h)), where d(h) different labels have followed h."""
     if counts.dim() == 1:
         return log_shares(counts + 1, 0).exp()
+    return back_off(counts, witten_bell(counts.sum(0)))
+
+
+def back_off(counts: Tensor, shorter: Tensor) -> Tensor:
+    """One step of `witten_bell`, from the probabilities after the `shorter` histories."""
     different = (counts > 0).sum(-1, keepdim=True).clamp(min=1)
-    return (counts + different * witten_bell(counts.sum(0))) / (counts.sum(-1, keepdim=True) + different)
+    return (counts + different * shorter) / (counts.sum(-1, keepdim=True) + different)
 
 
 def deleted_interpolation(counts: Tensor) -> Tensor:
@@ -160,6 +167,20 @@ class HMM(ChainModel):
         self.transitions.estimate(counts["transitions"])
 
     @torch.no_grad()
+    def sample(
+        self, count: int, *, max_length: int = MAX_LENGTH, draws: int = 1, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Draw from p(x, y): inputs [count,T] or [count,T,F], and labels [count,T] that are -100 after the stop.
+
+        A sequence that has not stopped after `max_length` tokens is cut there. `draws` is `NaiveBayes.sample`'s.
+        """
+        if not isinstance(self.encoder, Emissions):
+            raise ValueError(f"sample needs emissions that are words or columns, not a {type(self.encoder).__name__}")
+        labels = draw_paths(self.transitions(), count, max_length=max_length, generator=generator)
+        emitted = self.encoder.sample(labels[labels >= 0], draws=draws, generator=generator)
+        return emitted.new_zeros(*labels.shape, *emitted.shape[1:]).index_put((labels >= 0,), emitted), labels
+
+    @torch.no_grad()
     def to_crf(self) -> CRF:
         """Return a `CRF` with the same inputs and the same p(y | x), and weights of its own.
 
@@ -170,6 +191,21 @@ class HMM(ChainModel):
         crf = CRF(self.num_labels, order=self.order, encoder=encoder, constraints=table.isfinite()).to(table)
         crf.transitions.weight.copy_(table.nan_to_num(neginf=0))
         return crf
+
+
+def draw_paths(table: Tensor, count: int, *, max_length: int = MAX_LENGTH, generator: torch.Generator | None) -> Tensor:
+    """Draw labels [count,T], with -100 after the stop, from a `table` of log-probabilities of either order."""
+    if count < 1 or max_length < 1:
+        raise ValueError(f"count and max_length must be at least 1, got {count} and {max_length}")
+    end, order, shares = len(table) - 1, table.dim() - 1, table.exp()
+    steps, going = [torch.full((count,), end, device=table.device)] * order, torch.arange(count, device=table.device)
+    for _ in range(max_length):
+        drawn = torch.multinomial(shares[tuple(step[going] for step in steps[-order:])], 1, generator=generator)[:, 0]
+        going, drawn = going[drawn != end], drawn[drawn != end]
+        if not len(going):
+            break
+        steps.append(torch.full_like(steps[0], rows.IGNORE).index_put((going,), drawn))
+    return torch.stack(steps[order:], 1)
 
 
 def _without_padding(inputs: Any, mask: Mask) -> Any:

@@ -73,6 +73,17 @@ class NaiveBayes(LogLinear):
         self.encoder.estimate(counts)
         assign(self.bias, log_shares(counts["labels"], 0))
 
+    @torch.no_grad()
+    def sample(self, count: int, *, draws: int = 1, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """Draw inputs [count,F] and labels [count] from p(x, y).
+
+        The model does not say how long a text is, so the counts of each run of multinomial columns sum to `draws`.
+        """
+        if count < 1:
+            raise ValueError(f"count must be at least 1, got {count}")
+        labels = torch.multinomial(self.bias.softmax(0), count, replacement=True, generator=generator)
+        return self.encoder.sample(labels, draws=draws, generator=generator), labels
+
     def to_log_linear(self) -> LogLinear:
         """Return a `LogLinear` with the same inputs and the same p(y | x), and weights of its own.
 

@@ -43,10 +43,14 @@ class EarlierLabel:
 
     Args:
         column: which column of the keys to compare. A negative key matches nothing.
+        before: a column of the keys with the label that the key got before this sequence began, as in an earlier
+            sentence of its document, or -1. It counts where the sequence itself has no such token.
     """
 
-    def __init__(self, column: int = 0) -> None:
-        self.column = column
+    before: int | None = None  # for the pickles of version 0.1.0
+
+    def __init__(self, column: int = 0, before: int | None = None) -> None:
+        self.column, self.before = column, before
 
     def size(self, num_labels: int) -> int:
         """One context for each label, and one for a key that is new."""
@@ -54,10 +58,12 @@ class EarlierLabel:
 
     def __call__(self, prefixes: Tensor, keys: Tensor, num_labels: int) -> Tensor:
         """Return the contexts [A,W]."""
+        outside = None if self.before is None else keys[:, -1:, self.before]
         keys = keys[..., self.column]
         # Rolled, the keys line up with the prefixes; the token itself falls on the start label, which means "new".
         latest = _last_true((keys.roll(1, 1) == keys[:, -1:]) & (keys[:, -1:] >= 0))
-        return prefixes.gather(2, latest[:, None, None].expand(-1, prefixes.shape[1], 1))[..., 0]
+        found = prefixes.gather(2, latest[:, None, None].expand(-1, prefixes.shape[1], 1))[..., 0]
+        return found if outside is None else torch.where((found == num_labels) & (outside >= 0), outside, found)
 
 
 class LabelBeforeRun:

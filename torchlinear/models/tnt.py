@@ -16,7 +16,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from torchlinear.models.emissions import assign, check_smoothing, log_shares
+from torchlinear.models.emissions import assign, check_smoothing, draw, log_shares
 from torchlinear.models.hmm import HMM, TransitionProbabilities
 from torchlinear.models.transitions import Table
 from torchlinear.text.spelling import SuffixTree
@@ -95,6 +95,15 @@ class SuffixEmissions(nn.Module):
             shares[(shares < _PRUNE_BELOW * shares.amax(1, keepdim=True)) & (table == 0)] = 0
         joint = shares * torch.where(totals > 0, totals, 1)
         assign(self.weight, (joint / states[capitalized]).nan_to_num().log())
+
+    @torch.no_grad()
+    def sample(self, states: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
+        """Draw the row [N] of a known word for each of `states`; in the other case, if a tag has none in this one."""
+        words = torch.arange(self.levels[-1].start, len(self.weight), device=self.weight.device)
+        logs = self(words)
+        logs = torch.where(logs.isfinite().any(0), logs, self.weight[words].repeat_interleave(2, 1))
+        # Only a tag whose sentences all had the weight 0 has no word at all.
+        return words[draw(torch.where(logs.isfinite().any(0), logs, 0), states, generator)]
 
     def to_linear(self) -> nn.Embedding:
         """The same scores as a table of weights."""

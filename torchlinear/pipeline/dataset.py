@@ -26,18 +26,23 @@ Column = TypeVar("Column", Rows, Array)
 class ChunkStream:
     """The chunks of the training data, for one pass. What is looked at before that pass is not lost to it.
 
+    With `whole`, the sentences of a document stay in one chunk.
+
     Attributes:
         tokenizer: what cuts documents into sentences. It is None if none was named and the data is not documents.
     """
 
-    def __init__(self, examples: Examples, tokenizer: str | None = None, *, choose: bool = False) -> None:
-        self._examples, self._notes = examples, Notes()
+    def __init__(
+        self, examples: Examples, tokenizer: str | None = None, *, choose: bool = False, whole: bool = False
+    ) -> None:
+        self._examples, self._notes, self._whole = examples, Notes(), whole
         self._ahead: deque[Chunk] = deque()
         self.tokenizer, rest = choose_tokenizer(examples) if choose and not tokenizer else (tokenizer, iter(examples))
         self._rest = self._cut(rest, self._notes)
 
     def _cut(self, examples: Iterable[Example], notes: Notes) -> Iterator[Chunk]:
-        return completed(cut(split_documents(examples, self.tokenizer, notes), sequences=self._examples.sequences))
+        sentences = split_documents(examples, self.tokenizer, notes)
+        return completed(cut(sentences, sequences=self._examples.sequences, whole=self._whole))
 
     def first(self, count: int) -> list[Chunk]:
         """The first `count` chunks, which stay in memory until the pass reaches them."""

@@ -67,7 +67,7 @@ def set_up(
 ) -> Problem:
     """Read the examples once. `start` is a new model's options, or a trained model, which is left as it is."""
     earlier, options = (start, start.options) if isinstance(start, Parts) else (None, start)
-    stream = ChunkStream(examples, options.tokenizer, choose=earlier is None)
+    stream = ChunkStream(examples, options.tokenizer, choose=earlier is None, whole=options.across_sentences)
     if isinstance(start, Options):
         encoding = new_encoding(_with_label_form(_with_tokenizer(start, stream.tokenizer), stream))
     elif kind_of(start.options).grows:

@@ -12,6 +12,8 @@ from torchlinear.inference.chain import Chain
 from torchlinear.inference.distribution import Distribution
 from torchlinear.inference.layout import Layout
 from torchlinear.models.crf import CRF
+from torchlinear.models.dependency import DependencyNetwork
+from torchlinear.models.history_hmm import HistoryHMM
 from torchlinear.models.hmm import HMM
 from torchlinear.models.log_linear import LogLinear
 from torchlinear.models.memm import MEMM
@@ -36,12 +38,14 @@ class Head(ABC):
         generative: True if the weights are logs of probabilities, which may be -inf.
         learns_pairs: True if the transitions that get a weight are chosen from the data.
         takes_partial_labels: True if it can be trained on sentences whose labels are partly known.
+        looks_ahead: True if a triple of labels scores its middle token, and not its last.
     """
 
     chained: ClassVar[bool] = True
     generative: ClassVar[bool] = False
     learns_pairs: ClassVar[bool] = False
     takes_partial_labels: ClassVar[bool] = False
+    looks_ahead: ClassVar[bool] = False
 
     def __init__(self, options: Options, tables: Tables) -> None:
         self.options, self.tables = options, tables
@@ -106,6 +110,20 @@ class MEMMHead(Head):
         return max(super().scores_in_decoding(encoding), histories)
 
 
+class BidirectionalHead(Head):
+    """A log-linear model of each label given the labels on both sides (Toutanova et al. 2003)."""
+
+    looks_ahead = True
+
+    def module(self, encoding: Encoding) -> nn.Module:
+        if self.options.order != 2:
+            raise ValueError(f"{self.options.kind!r} sees a label on each side, which is order 2; leave out order")
+        return DependencyNetwork(len(encoding.code.names), encoder=encoding.module(), constraints=self.tables.allowed)
+
+    def scores_in_decoding(self, encoding: Encoding) -> int:
+        return (len(encoding.code.names) + 1) ** 3
+
+
 class SoftmaxHead(Head):
     """One log-linear classifier applied to each token alone: ME-Stateless in McCallum, Freitag and Pereira (2000).
 
@@ -138,10 +156,11 @@ class BeamHead(Head):
 
     def module(self, encoding: Encoding) -> nn.Module:
         assert self.options.beam is not None
+        befores = (2, 3) if self.options.across_sentences else (None, None)
         return NonMarkovCRF(
             len(encoding.code.names),
             encoder=encoding.module(),
-            history=[EarlierLabel(0), EarlierLabel(1), LabelBeforeRun()],
+            history=[EarlierLabel(0, befores[0]), EarlierLabel(1, befores[1]), LabelBeforeRun()],
             width=self.options.beam,
             early_update=bool(self.options.early_update),
             boundaries=self.options.boundaries,
@@ -165,8 +184,10 @@ class HMMHead(Head):
             return HMM(count, encoding.emitted, constraints=self.tables.allowed, **shared)
         if isinstance(encoding.spelling, SuffixTree):
             shared["suffix_smoothing"] = self.options.suffix_smoothing
-            return TnT(count, encoding.spelling, constraints=self.tables.allowed, **shared)
-        return HMM(count, encoding.spelling.columns, constraints=self.tables.allowed, **shared)
+            model: HMM = TnT(count, encoding.spelling, constraints=self.tables.allowed, **shared)
+        else:
+            model = HMM(count, encoding.spelling.columns, constraints=self.tables.allowed, **shared)
+        return model if encoding.histories is None else HistoryHMM(model, encoding.histories)
 
 
 class ClassifierHead(Head):

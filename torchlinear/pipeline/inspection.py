@@ -16,6 +16,7 @@ from torchlinear.models.sparse import SparseLinear
 from torchlinear.models.transitions import Transitions
 from torchlinear.pipeline.batches import Batches
 from torchlinear.pipeline.dataset import Dataset
+from torchlinear.pipeline.generative import START, STOP, Generative
 from torchlinear.pipeline.growth import weight_pairs
 from torchlinear.pipeline.parts import Parts
 from torchlinear.runtime.prediction import prepare
@@ -29,11 +30,14 @@ from torchlinear.training.expectations import feature_expectations
 
 __all__ = ["Contribution", "Explanation", "FeatureExpectations"]
 
-START, STOP, INTERCEPT = "<start>", "<stop>", "<intercept>"
+INTERCEPT = "<intercept>"
 
 
 class Contribution(NamedTuple):
-    """One feature of a prediction. It adds `value * weight` to the score of the predicted label."""
+    """One feature of a prediction. It adds `value * weight` to the score of the predicted label.
+
+    In a generative model the feature is an event, and its weight is the event's log-probability.
+    """
 
     feature: str
     value: float
@@ -140,6 +144,8 @@ def transition_weights(parts: Parts) -> dict[tuple[str, ...], float]:
 
 def contributions(parts: Parts, item: object, path: Sequence[int]) -> list[list[Contribution]]:
     """For each token of a sentence (or for one example), the terms of the score of its label in `path`."""
+    if parts.head.generative:
+        return [_strongest_first(map(Contribution._make, terms)) for terms in Generative(parts).terms(item, path)]
     count, found = len(parts.code.names), _unnamed_terms(parts, item, path)
     featurizer, encoders = _named_features(parts) if parts.featurizer or not parts.options.encoder else (None, [])
     for number, (encoder, rows) in enumerate(zip(encoders, _observed(parts, item))):
@@ -158,10 +164,14 @@ def contributions(parts: Parts, item: object, path: Sequence[int]) -> list[list[
         names = [START] * order + [parts.code.names[label] for label in path] + [STOP]
         for at in range(len(path) + 1):
             run = slice(at, at + order + 1)
-            found[min(at, len(path) - 1)].append(
+            found[min(max(at - parts.head.looks_ahead, 0), len(path) - 1)].append(
                 Contribution(" -> ".join(names[run]), 1.0, float(table[tuple(padded[run])]))
             )
-    return [sorted((term for term in terms if term.weight), key=lambda t: -abs(t.value * t.weight)) for terms in found]
+    return list(map(_strongest_first, found))
+
+
+def _strongest_first(terms: Iterable[Contribution]) -> list[Contribution]:
+    return sorted((term for term in terms if term.weight), key=lambda term: -abs(term.value * term.weight))
 
 
 @torch.inference_mode()
@@ -189,7 +199,9 @@ def _named_features(parts: Parts) -> tuple[Featurizer, list[SparseLinear]]:
     if parts.featurizer is None and parts.options.encoder is not None:
         raise ValueError("this model has only its encoder, and no named features")
     if parts.featurizer is None or not encoders:
-        raise ValueError(f"a {parts.options.kind!r} model has probabilities, not weights of named features")
+        raise ValueError(
+            f"a {parts.options.kind!r} model has probabilities, not weights of named features; call probabilities"
+        )
     return parts.featurizer, encoders
 
 

@@ -74,7 +74,8 @@ _CRF = _TAGGER | {"order": 1, "boundaries": True, "transition_pairs": None, "pai
 _MEMM = _CRF | {"beam": None}
 _CMM = _MEMM | {"features": "word", "pairs": "all"}
 _RATNAPARKHI = _MEMM | {"features": "ratnaparkhi", "order": 2, "tag_dictionary": 5}
-_NON_MARKOV = _TAGGER | {"boundaries": True, "beam": 8, "early_update": True}
+_BIDIRECTIONAL = _TAGGER | {"order": 2, "paired": False}
+_NON_MARKOV = _TAGGER | {"boundaries": True, "beam": 8, "early_update": True, "across_sentences": False}
 _EVENTS = _VOCABULARY | {"features": "auto", "event_model": "auto", "smoothing": 1.0}
 _EVENT_HMM = _EVENTS | _SPANS | {"gazetteers": None, "order": 1, "transition_smoothing": "witten-bell"}
 _UNKNOWN_WORDS = ("unknown", "rare_count", "max_suffix", "suffix_smoothing", "smoothing", "transition_smoothing")
@@ -95,8 +96,10 @@ TAGGERS = {
     # Klein and Manning (2002): p(tag | previous tag, word), and no more.
     "cmm": Kind(SparseEncoding, heads.MEMMHead, _CMM),
     "cmm+": Kind(AmbiguousWordsEncoding, heads.MEMMHead, _CMM | {"tag_dictionary": 1}),
+    # Toutanova et al. (2003): p(tag | previous tag, next tag, words).
+    "bidirectional": Kind(SparseEncoding, heads.BidirectionalHead, _BIDIRECTIONAL, grows=False),
     "non_markov": Kind(RepeatedWordsEncoding, heads.BeamHead, _NON_MARKOV, _adam, l2=0.02, max_iter=10, grows=False),
-    "hmm": _counted(WordEncoding, heads.HMMHead, _SPANS | {"order": 1} | dict.fromkeys(_UNKNOWN_WORDS)),
+    "hmm": _counted(WordEncoding, heads.HMMHead, _SPANS | {"order": 1, "histories": 0} | dict.fromkeys(_UNKNOWN_WORDS)),
     # McCallum et al. again: a state emits all the words of a line, or its 24 features.
     "token_hmm": _counted(EventEncoding, heads.HMMHead, _EVENT_HMM | {"features": WordNgrams(1, lower=False)}),
     "feature_hmm": _counted(EventEncoding, heads.HMMHead, _EVENT_HMM | {"features": Preset("lines", without=["bias"])}),

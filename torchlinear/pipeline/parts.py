@@ -1,13 +1,15 @@
 """A trained tagger or classifier on torch: an encoding with its label code, a head, and the module that they built."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels import backends
-from torchlinear.pipeline.blocks import Columns
+from torchlinear.pipeline.blocks import Array, Columns
+from torchlinear.pipeline.earlier_sentences import earlier_labels
 from torchlinear.pipeline.encodings.base import Encoding
 from torchlinear.pipeline.encodings.features import FeatureEncoding
 from torchlinear.pipeline.encodings.sparse import SparseEncoding
@@ -98,6 +100,8 @@ class Parts:
         allowed = None if prepared.allowed is None else torch.from_numpy(prepared.allowed).to(self.device)
         if layout is None:
             return ClassPosterior(self.head, self.model, inputs, allowed)
+        if self.options.across_sentences:
+            inputs = self._with_earlier_labels(inputs, prepared.inputs.columns["earlier"], layout, allowed)
         return ChainPosterior(self.head, self.model, inputs, layout, allowed)
 
     def tensors(self, prepared: Prepared) -> tuple[object, Layout | None]:
@@ -106,8 +110,21 @@ class Parts:
         if encoded.tensors is None:
             lengths = prepared.chunk.lengths
             layout = Layout.from_lengths(lengths.tolist()).to(self.device) if prepared.chunk.sequences else None
-            encoded.tensors = self._moved(self.encoding.collate(encoded.columns, lengths)), layout
+            encoded.tensors = self.moved(self.encoding.collate(encoded.columns, lengths)), layout
         return encoded.tensors
+
+    def _with_earlier_labels(self, inputs: Any, earlier: Array, layout: Layout, allowed: torch.Tensor | None) -> object:
+        """The non-Markov CRF's input, whose last keys are now the labels predicted in earlier sentences."""
+        features, keys = inputs
+
+        def given(labels: torch.Tensor) -> object:
+            return features, torch.cat([keys[:, : -labels.shape[1]], labels], 1)
+
+        @torch.no_grad()
+        def decode(labels: torch.Tensor, some: Layout) -> torch.Tensor:
+            return ChainPosterior(self.head, self.model, given(labels), some, allowed).distribution().viterbi()
+
+        return given(earlier_labels(decode, torch.from_numpy(earlier).to(keys), layout))
 
     def _linear_model(self) -> LinearModel | None:
         """The model as arrays that share the module's memory, if it is one that the runtime can predict with."""
@@ -131,10 +148,11 @@ class Parts:
             self._linear = addresses, linear
         return self._linear[1]
 
-    def _moved(self, inputs: object) -> object:
+    def moved(self, inputs: object) -> object:
+        """Tensors, or tuples of them, on the model's device."""
         if self.device.type == "cpu":
             return inputs
-        return tuple(map(self._moved, inputs)) if isinstance(inputs, tuple) else inputs.to(self.device)  # type: ignore[attr-defined]
+        return tuple(map(self.moved, inputs)) if isinstance(inputs, tuple) else inputs.to(self.device)  # type: ignore[attr-defined]
 
 
 def _tensors_of(module: nn.Module) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ from torch import nn
 from torchlinear.models.base import count_weights
 from torchlinear.pipeline import fitting, inspection, old_pickles, saving, storing
 from torchlinear.pipeline.fine_tuning import AdamW
+from torchlinear.pipeline.generative import Generative, Probabilities
 from torchlinear.pipeline.kinds import kind_of, resolve
 from torchlinear.pipeline.parts import Parts
 from torchlinear.runtime.classifying import class_examples
@@ -169,6 +170,22 @@ class Predictor:
         A feature that also looks at the previous label has a label such as "DT -> NN". A joint feature has "".
         """
         return inspection.feature_weights(self.parts, top)
+
+    def probabilities(self, top: int | None = None) -> Probabilities:
+        """The probabilities of an HMM or of Naive Bayes by name: all, or the `top` largest of each table."""
+        return Generative(self.parts).probabilities(top)
+
+    def sample(self, count: int, *, seed: int | None = None, draws: int = 1) -> list[tuple[Any, Any]]:
+        """Draw `count` pairs of an input and its labels from an HMM or from Naive Bayes.
+
+        A token of "hmm" is a known word, or "<unknown>" for a rare one if training had none. For other kinds a token
+        or an example is a dict of attributes by name.
+
+        Args:
+            seed: the same seed gives the same samples. Not given: torch's own random numbers are used.
+            draws: how many outcomes to draw from each multinomial, since the model does not say how long a text is.
+        """
+        return Generative(self.parts).sample(count, seed, draws)
 
     def expectations(
         self, inputs: Iterable[Any], labels: Iterable[Any] | None = None, *, candidates: Iterable[Any] | None = None

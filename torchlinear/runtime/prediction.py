@@ -91,7 +91,8 @@ def prepare_all(model: Trained, examples: Iterable[Example], numbers_per_state: 
     # Probabilities come with a table of expected transitions for each sentence.
     table = states ** (options.order + 1) // 4 if numbers_per_state and options.sequences else 0
     examples = split_documents(examples, options.tokenizer)
-    for chunk in cut(examples, sequences=options.sequences, size=_CHUNK_SCORES // width, extra=table // width):
+    size, extra = _CHUNK_SCORES // width, table // width
+    for chunk in cut(examples, sequences=options.sequences, size=size, extra=extra, whole=options.across_sentences):
         yield prepare(model, chunk)
 
 

@@ -1,5 +1,6 @@
 """What a model file holds: a description, and named arrays. docs/model-format.md explains each part."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ Json = dict[str, Any]
 # The file's name for the encoding's part of the description, and the prefix of its arrays and of the head's.
 ENCODING = "adapter"
 _FORMAT_1_SCHEMES = {None, "io", "iob1", "bio", "bioes", "bilou", "bmes"}
+_CENTERED = re.compile(r'["|]centered["|]')  # A step of templates that format 1 lacks.
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -42,6 +44,8 @@ class Description(msgspec.Struct, frozen=True):
     def format(self) -> int:
         """The earliest model format that can hold it."""
         schemes = {self.data_scheme, self.options.get("scheme")}
+        if self.kind == "bidirectional" or _CENTERED.search(str(self.encoding)):
+            return 2
         return 1 if self.options.keys() <= FORMAT_1_OPTIONS and schemes <= _FORMAT_1_SCHEMES else 2
 
 

@@ -80,6 +80,7 @@ class Options(msgspec.Struct, frozen=True):
     tag_dictionary: Count = 0
     beam: Width | None = None
     early_update: Flag | None = None
+    across_sentences: Flag = False
     reference: Name | None = None
     class_weights: ClassWeights | None = None
     label_type: Literal["int", "bool"] | None = None
@@ -94,6 +95,7 @@ class Options(msgspec.Struct, frozen=True):
     module: Any = None
     freeze: Flag = False
     vectors: Source | None = None
+    histories: Annotated[int, Meta(ge=0, le=2000, description="a whole number from 0 to 2,000")] = 0
 
     def __post_init__(self) -> None:
         if self.constraints and self.tag_dictionary:

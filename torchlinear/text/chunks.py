@@ -66,16 +66,24 @@ class Chunk:
                 error.origin = self.examples[index].origin(error.token)
 
 
-def cut(examples: Iterable[Example], *, sequences: bool, size: int | None = None, extra: int = 0) -> Iterator[Chunk]:
-    """Chunks of about `size` tokens, in which every example counts as `extra` tokens more than it has."""
+def cut(
+    examples: Iterable[Example], *, sequences: bool, size: int | None = None, extra: int = 0, whole: bool = False
+) -> Iterator[Chunk]:
+    """Chunks of about `size` tokens, in which every example counts as `extra` tokens more than it has.
+
+    With `whole`, the sentences of a document stay in one chunk.
+    """
     most = CHUNK_TOKENS if sequences else CHUNK_EXAMPLES
     size = most if size is None else min(size, most)
     waiting: list[Example] = []
     start = total = 0
     for example in examples:
+        if whole and waiting and total >= size and not example.continues(waiting[-1]):
+            yield Chunk(waiting, sequences=sequences, start=start)
+            start, waiting, total = start + len(waiting), [], 0
         waiting.append(example)
         total += extra + ((len(example.input) or 1) if sequences else 1)
-        if total >= size:
+        if total >= size and not whole:
             yield Chunk(waiting, sequences=sequences, start=start)
             start, waiting, total = start + len(waiting), [], 0
     if waiting:

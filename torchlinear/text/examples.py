@@ -45,6 +45,7 @@ class Example(NamedTuple):
         offsets: the (start, end) of each token in the text of that document.
         document: for scoring, that `Document` with the entities that start in this sentence, also those that do not
             fit its tokens.
+        position: how many sentences of its document come before it; 0 too if it is in no document.
     """
 
     input: Any
@@ -58,6 +59,11 @@ class Example(NamedTuple):
     spans: Sequence[TokenSpan] | None = None
     offsets: Sequence[tuple[int, int]] = ()
     document: Any = None
+    position: int = 0
+
+    def continues(self, previous: "Example") -> bool:
+        """Whether this sentence is in the same document as the one that came just before it."""
+        return self.position > previous.position
 
     def origin(self, token: int | None = None) -> Origin | None:
         """The file and line of this example, or of one of its tokens; None if it is not from a file."""

@@ -8,7 +8,7 @@ conlleval, the scorer of the CoNLL-2000 shared task (Tjong Kim Sang and Buchholz
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, groupby
 from operator import eq
@@ -68,6 +68,7 @@ class Report:
         spans: span scores over all types.
         by_type: span scores for each type.
         span_tokens: token scores for the tokens in spans, by type and whatever the prefix.
+        tokens_by_type: the same for each type.
         with_gaps: scores of only those entities that have gaps, each taken whole.
         parts: where some entities have gaps, scores of all entities taken apart, so that each part counts by itself.
         of_characters: whether spans were compared by their offsets in documents, and not by their tokens' labels.
@@ -87,6 +88,7 @@ class Report:
     with_gaps: Scores | None = None
     parts: Scores | None = None
     of_characters: bool = False
+    tokens_by_type: dict[str, Scores] = field(default_factory=dict)
 
     @property
     def precision(self) -> float | None:
@@ -141,6 +143,7 @@ class Report:
         if details:
             result["by_label"] = {label: scores.as_dict() for label, scores in self.by_label.items()}
             result["by_type"] = {kind: scores.as_dict() for kind, scores in self.by_type.items()}
+            result["tokens_by_type"] = {kind: scores.as_dict() for kind, scores in self.tokens_by_type.items()}
             result["confusions"] = [
                 {"gold": gold, "predicted": predicted, "count": count}
                 for (gold, predicted), count in self.confusions.items()
@@ -232,6 +235,7 @@ class Scorer:
         scheme = self._checked_scheme(tokens)
         by_label = _by_key(self._pairs)
         by_type = {} if scheme is None else self._by_type(scheme)
+        tokens_by_type = {} if scheme is None else self._tokens_by_type()
         return Report(
             tokens=tokens,
             accuracy=_total(by_label.values()).correct / tokens,
@@ -243,7 +247,8 @@ class Scorer:
             strict=self._strict,
             spans=None if scheme is None else _total(by_type.values()),
             by_type=by_type,
-            span_tokens=None if scheme is None else self._span_tokens(),
+            span_tokens=None if scheme is None else _total(tokens_by_type.values()),
+            tokens_by_type=tokens_by_type,
         )
 
     def _checked_scheme(self, tokens: int) -> str | None:
@@ -274,7 +279,7 @@ class Scorer:
         )
         return {kind: Scores(correct[kind], predicted[kind], gold[kind]) for kind in sorted(predicted | gold)}
 
-    def _span_tokens(self) -> Scores:
+    def _tokens_by_type(self) -> dict[str, Scores]:
         def kind(label: str) -> str:
             parts = split_label(label)
             return "O" if parts is None or parts[0] == "O" else f"I-{parts[1]}"
@@ -282,7 +287,7 @@ class Scorer:
         pairs: Counter[tuple[str, str]] = Counter()
         for (gold, predicted), count in self._pairs.items():
             pairs[kind(gold), kind(predicted)] += count
-        return _total(scores for label, scores in _by_key(pairs).items() if label != "O")
+        return {label.removeprefix("I-"): scores for label, scores in _by_key(pairs).items() if label != "O"}
 
 
 def evaluate(

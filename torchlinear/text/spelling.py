@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+UNKNOWN = "<unknown>"
+
 _MISSING = -1
 _LONGEST_ENDING = 3
 _WORDS_PER_ENDING = 10
@@ -48,6 +50,23 @@ class WordCodes:
         if len(places := np.flatnonzero(codes[:, 0] == other)):
             codes[places, 1:] = [self._spell(words[place], first[place]) for place in places.tolist()]
         return codes
+
+    def names(self) -> list[str]:
+        """A name for each category of each code, in order."""
+        frequent, rare = ([f"word={word}" for word in words] for words in (self._frequent, self._rare))
+        names = [*frequent, "a rare word", *(f"rare {name}" for name in rare or [f"word={UNKNOWN}"])]
+        if self._spelling:
+            names += [
+                f"capitals={case}{place}" for place in ("", ", first word") for case in ("none", "initial", "all")
+            ]
+            names += [f"marks={marks}" for marks in ("none", "hyphen", "digit", "hyphen and digit")]
+            names += [*(f"ending=-{ending}" for ending in self._endings), "ending=other"]
+        return names
+
+    def decode(self, codes: NDArray[np.int64]) -> list[str]:
+        """The words that the first two columns of `codes` name."""
+        frequent, rare = list(self._frequent), list(self._rare) or [UNKNOWN]
+        return [frequent[word] if word < len(frequent) else rare[other] for word, other in codes[:, :2].tolist()]
 
     def _spell(self, word: str, first: bool) -> tuple[int, ...]:
         identity = self._rare.get(word, _MISSING)
@@ -97,6 +116,18 @@ class SuffixTree:
         find = self._words.get
         rows = [find(word) or self._guess(word, opens) for word, opens in zip(words, first)]
         return np.array(rows, np.int32)[:, None]
+
+    def names(self) -> list[str]:
+        """A name for each row."""
+        names = {row: f"word={word}" for word, row in self._words.items()}
+        for suffixes, case in zip(self._suffixes, ("", ", capitalised")):
+            names |= {row: f"unknown word{case}: -{suffix}" for suffix, row in suffixes.items()}
+        return [names[row] for row in range(len(names))]
+
+    def decode(self, rows: NDArray[np.int64]) -> list[str]:
+        """The known words that have these rows [N]."""
+        words = list(self._words)
+        return [words[row - self.levels[-1].start] for row in rows.tolist()]
 
     def _guess(self, word: str, first: bool) -> int:
         # Within a sentence an initial capital is evidence of a name, and the lower-case word would mislead.

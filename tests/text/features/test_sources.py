@@ -181,6 +181,14 @@ def test_the_24_line_features():
     assert (paired.names(), paired.num_paired) == (["U:bias"], 24)
 
 
+def test_centered_is_one_more_line_feature():
+    centred = [title.center(width) for title in ("Part 2", "The FAQ") for width in (70, 72, 80)] + ["\t" * 4 + "Hello"]
+    others = ["Part 2", "Part 2".rjust(80), " " * 12 + "Part 2", "    " + "x" * 72, " " * 38]
+    found, before = values("lines+", [centred + others]), values("lines", [centred + others])
+    added = [line.keys() ^ earlier.keys() for line, earlier in zip(found, before)]
+    assert added == [{"U:centered=yes"}] * len(centred) + [set()] * len(others)
+
+
 @pytest.mark.parametrize(
     "features", ["auto", Gazetteer("g", ["Jose\u0301"]), lambda sentence, at: [sentence[at][-1]], WordNgrams()]
 )

@@ -4,7 +4,7 @@ Each attribute is one kind of event: a Gaussian number, a Bernoulli flag, or an 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -72,6 +72,26 @@ class EventEncoding(FeatureEncoding):
             values = None if values is None else values[~gaussian]
         features = SparseFeatures(offsets, places - count, values, num_attributes=len(self._events) - count)
         return features, torch.from_numpy(numbers)
+
+    def event_names(self) -> tuple[list[str], list[str]]:
+        """The names of the discrete attributes and of the Gaussian ones, in the order of `emitted`."""
+        names = self.featurizer.names(self._places.argsort())
+        return names[len(self._absent) :], names[: len(self._absent)]
+
+    def written(self, tables: Iterable[Tensor]) -> list[dict[str, float]]:
+        """Rows [N,F] of `emitted` columns as attributes by name. Further tables add outcomes of the multinomials."""
+        events, numbers = self.event_names()
+        names, sizes = [*numbers, *events], [size for size in self.emitted if isinstance(size, int)]
+        single = len(self.emitted) - len(sizes)
+        firsts, found = single + offsets_of(np.array(sizes, np.int64))[:-1], list[dict[str, float]]()
+        for table in (table.numpy(force=True) for table in tables):
+            found = found or [
+                dict(zip(numbers, row.tolist())) | {names[at]: bool(row[at]) for at in range(len(numbers), single)}
+                for row in table
+            ]
+            for values, drawn in zip(found, (firsts + table[:, single:].astype(np.int64)).tolist()):
+                values.update({names[at]: values.get(names[at], 0) + 1 for at in drawn})
+        return found
 
     def state(self) -> tuple[Json, Arrays]:
         description, arrays = super().state()

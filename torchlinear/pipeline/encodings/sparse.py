@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torchlinear.models.encoders import Sum
 from torchlinear.models.sparse import SparseFeatures, SparseLinear, count_pairs
 from torchlinear.pipeline.blocks import Array, Columns, previous_labels
-from torchlinear.pipeline.dataset import Dataset
+from torchlinear.pipeline.dataset import ChunkStream, Dataset
+from torchlinear.pipeline.earlier_sentences import earlier_rows
 from torchlinear.pipeline.encodings.features import FeatureEncoding, as_features
 from torchlinear.pipeline.growth import pairs_with_more_labels
 from torchlinear.store.description import Arrays, Json, StoredModel
@@ -142,20 +143,44 @@ class RepeatedWordsEncoding(SparseEncoding):
     """For the non-Markov CRF, also two keys a token: its word in any case, and the word again if it is capitalised.
 
     The second has weights of its own because a repeated name keeps its label far more often than a repeated "of".
+
+    With `across_sentences`, two more keys are the labels that those words last got in earlier sentences, or -1. The
+    column "earlier" has the rows of these labels, which prediction fills in once it knows them.
     """
 
+    def look_ahead(self, stream: ChunkStream) -> None:
+        super().look_ahead(stream)
+        opening = [example for chunk in stream.first(1) for example in chunk.examples]
+        if self.options.across_sentences and opening and not any(example.position for example in opening):
+            raise ValueError(
+                "across_sentences needs to know where documents begin, and the training data opens with none of "
+                "several sentences; give Documents, or a column file with -DOCSTART- or '# newdoc' lines"
+            )
+
     def observe(self, chunk: Chunk) -> Columns:
-        return super().observe(chunk) | {"keys": _word_keys(chunk)}
+        return super().observe(chunk) | self._keys(chunk)
+
+    def finish(self, dataset: Dataset) -> None:
+        super().finish(dataset)
+        for block in dataset.blocks if self.options.across_sentences else ():
+            gold = np.append(block.labels, np.int32(-1))[block.columns.pop("earlier")]
+            block.columns["keys"] = dataset.keep(np.hstack([block.columns["keys"][:, :2], gold]))
 
     def encode(self, chunk: Chunk) -> Columns:
-        return super().encode(chunk) | {"keys": _word_keys(chunk)}
+        return super().encode(chunk) | self._keys(chunk)
 
     def collate(self, columns: Columns, lengths: Array) -> object:
         return super().collate(columns, lengths), torch.from_numpy(columns["keys"].astype(np.int64))
 
+    def _keys(self, chunk: Chunk) -> Columns:
+        keys = _word_keys(chunk)
+        if not self.options.across_sentences:
+            return {"keys": keys}
+        return {"keys": np.hstack([keys, np.full_like(keys, -1)]), "earlier": earlier_rows(chunk, keys)}
+
 
 def _word_keys(chunk: Chunk) -> Array:
-    """Keys [N,2] are compared only within a sentence, so each chunk numbers its own words. Feature dicts have none."""
+    """Keys [N,2] are compared only within a chunk, so each numbers its own words. Feature dicts have none."""
     numbers: dict[str, int] = {}
     keys = []
     for word in words_of(chunk.inputs):

@@ -76,7 +76,10 @@ def unlabelled_examples(document: Document, tokenizer: str) -> list[Example]:
     """The sentences to tag; one with no tokens if there are none. The document's entities play no part."""
     file, line = document.origin or ("", 0)
     sentences = sentences_of(document, tokenizer) or [Sentence([], [])]
-    return [Example(words, line=line, file=file, offsets=offsets) for words, offsets in sentences]
+    return [
+        Example(words, line=line, file=file, offsets=offsets, position=position)
+        for position, (words, offsets) in enumerate(sentences)
+    ]
 
 
 def labelled_examples(document: Document, tokenizer: str, notes: Notes | None = None, number: int = 0) -> list[Example]:
@@ -129,7 +132,7 @@ def labelled_examples(document: Document, tokenizer: str, notes: Notes | None = 
         parts = tuple((start - breaks[index], end - breaks[index]) for start, end in span.parts)
         by_sentence[index][TokenSpan(parts, span.type)] = entity
     file, line = document.origin or ("", 0)
-    examples = []
+    examples: list[Example] = []
     for (first, last), own in zip(pairwise(breaks), by_sentence):
         flat = outermost(own)
         for span in own:
@@ -137,7 +140,15 @@ def labelled_examples(document: Document, tokenizer: str, notes: Notes | None = 
                 note(NOT_FLAT, own[span])
         labels = flat_labels(flat, last - first)
         examples.append(
-            Example(words[first:last], labels, line, file=file, spans=list(own), offsets=offsets[first:last])
+            Example(
+                words[first:last],
+                labels,
+                line,
+                file=file,
+                spans=list(own),
+                offsets=offsets[first:last],
+                position=len(examples),
+            )
         )
     return examples
 

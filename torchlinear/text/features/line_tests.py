@@ -24,6 +24,12 @@ def _indentation(line: str) -> int:
     return len(line[: len(line) - len(visible)].expandtabs()) if visible else 0
 
 
+def _is_centered(line: str) -> bool:
+    """Whether the margins are 8 columns or more, and equal to within one on a page that is 70 to 80 columns wide."""
+    margin = _indentation(line)
+    return margin >= 8 and 69 <= margin + len(line.rstrip().expandtabs()) <= 81
+
+
 LINE_TESTS: dict[str, Callable[[str], object]] = {
     "begins-with-number": _begins(r"\d"),
     # 1.  2.6)  3:  4.2  (5)  a)  iv.
@@ -49,3 +55,5 @@ LINE_TESTS: dict[str, Callable[[str], object]] = {
     "only-punctuation": lambda line: line.strip() and not any(map(str.isalnum, line)),
     "shorter-than-30": lambda line: len(line) < 30,
 }
+# The paper also speaks of centred lines, but leaves them out of its experiments.
+FURTHER_LINE_TESTS: dict[str, Callable[[str], object]] = {"centered": _is_centered}

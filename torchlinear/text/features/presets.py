@@ -9,7 +9,7 @@ from math import comb
 
 from torchlinear.text.errors import quote
 from torchlinear.text.features.dicts import Dicts
-from torchlinear.text.features.line_tests import LINE_TESTS
+from torchlinear.text.features.line_tests import FURTHER_LINE_TESTS, LINE_TESTS
 from torchlinear.text.features.ngrams import WordNgrams
 from torchlinear.text.features.source import Recipe, Source, whole_number
 from torchlinear.text.features.template_syntax import MAX_LINES, MAX_MACROS_PER_LINE
@@ -138,6 +138,10 @@ def _lines(num_columns: int) -> Groups:
     }
 
 
+def _more_lines(num_columns: int) -> Groups:
+    return _lines(num_columns) | {"layout": _here(*FURTHER_LINE_TESTS)}
+
+
 _TEMPLATES: dict[str, Callable[[int], Groups]] = {
     "auto": _auto,
     "word": _word,
@@ -145,6 +149,7 @@ _TEMPLATES: dict[str, Callable[[int], Groups]] = {
     "ratnaparkhi": _ratnaparkhi,
     "toutanova": _toutanova,
     "lines": _lines,
+    "lines+": _more_lines,
 }
 _FOR_EXAMPLES = ("unigrams", "bigrams", "tuples")
 PRESETS = (*_TEMPLATES, *_FOR_EXAMPLES)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torchlinear.text.errors import quote
 from torchlinear.text.features import usage
-from torchlinear.text.features.line_tests import LINE_TESTS
+from torchlinear.text.features.line_tests import FURTHER_LINE_TESTS, LINE_TESTS
 from torchlinear.text.features.tokens import FEW_WORDS, Column, distinct
 
 # The processor time that one pattern may take over a chunk: a fixed part, and a part for each word type.
@@ -86,11 +86,11 @@ _STEPS: dict[str, Callable[[list[str]], list[str]]] = {
     "characters": _joined(lambda text: text.translate(_SHAPES)),
     "shape": _joined(lambda shape: _FAR_REPEATED.sub("", shape)),
     "short-shape": _joined(lambda shape: _REPEATED.sub("", shape)),
-    **{name: _flag(test) for name, test in (_SHAPE_TESTS | LINE_TESTS).items()},
+    **{name: _flag(test) for name, test in (_SHAPE_TESTS | LINE_TESTS | FURTHER_LINE_TESTS).items()},
 }
 # These read each character's class, which they share, rather than the word.
 _ON_CHARACTERS = {"shape", "short-shape", *_SHAPE_TESTS}
-FLAGS = frozenset({*_SHAPE_TESTS, *LINE_TESTS})
+FLAGS = frozenset({*_SHAPE_TESTS, *LINE_TESTS, *FURTHER_LINE_TESTS})
 BY_FREQUENCY = frozenset({"rare", "frequent"})
 STEP_NAMES = ("word", *sorted(BY_FREQUENCY), *usage.VIEWS, *(name for name in _STEPS if name != "characters"))
 

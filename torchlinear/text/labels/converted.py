@@ -75,6 +75,10 @@ class ConvertedTags(Tags):
         counts.notify_badly_written(self.data_scheme or self._scheme, "repaired")
         self._find_contexts()
 
+    def split_states(self, copies: list[int]) -> None:
+        super().split_states(copies)
+        self._find_contexts()
+
     def decode(self, states: list[int], chunk: Chunk) -> list[list[str]]:
         if self._target is None or (self._context_free and self._constrained):
             return chunk.split(list(map(self._first_labels.__getitem__, states)))

@@ -21,11 +21,13 @@ class Tags(LabelCode):
 
     Args:
         copies: how many states in a row stand for each name. TnT has two, one of them for capitalised words.
+            `split_states` gives each name a number of its own.
     """
 
     def __init__(self, names: Sequence[str], order: int, data_scheme: str | None = None, copies: int = 1) -> None:
         super().__init__(names, order)
-        self.data_scheme, self.copies = data_scheme, copies
+        self.data_scheme = data_scheme
+        self.copies: int | list[int] = copies
         self._counts = schemes.SpanCounts()
 
     @property
@@ -35,7 +37,7 @@ class Tags(LabelCode):
 
     @property
     def state_names(self) -> list[str]:
-        return self.names if self.copies == 1 else [name for name in self.names for _ in range(self.copies)]
+        return self.names if self.copies == 1 else np.array(self.names, object).repeat(self.copies).tolist()
 
     @property
     def numbers_per_marginal(self) -> int:
@@ -56,6 +58,10 @@ class Tags(LabelCode):
         if self.scheme is not None:
             self._counts.notify_plain()
         self._counts = schemes.SpanCounts()
+
+    def split_states(self, copies: list[int]) -> None:
+        """Let so many states in a row stand for each name, as an HMM's histories that end in it do."""
+        self.copies = copies
 
     def allowed_transitions(self) -> NDArray[np.bool_]:
         """Which name may follow which: [K+1,K+1] by [previous, next], where index K is the start or the stop."""
@@ -89,7 +95,11 @@ class Tags(LabelCode):
     def marginals(self, posterior: PathPosterior) -> Floats:
         """The probability [N,L] of each label at each token."""
         single = posterior.marginals()
-        return single if self.copies == 1 else single.reshape(len(single), len(self.names), self.copies).sum(2)
+        if self.copies == 1:
+            return single
+        copies = np.broadcast_to(self.copies, len(self.names))
+        summed: Floats = np.add.reduceat(single, copies.cumsum() - copies, axis=1)
+        return summed
 
     def entities(self, posterior: PathPosterior, chunk: Chunk) -> list[list[Entity]]:
         """The entities of each sentence's best path, with their probabilities."""

@@ -24,6 +24,7 @@ from torchlinear.text.readers.roles import choose_columns
 from torchlinear.text.readers.sample import CONLLU_ID, Sample
 
 _Cells = tuple[Sequence[int], Sequence[Sequence[str]]]  # Which lines of a sentence hold tokens, and their columns.
+_OPENS_DOCUMENT = (DOCUMENT_START, "# newdoc", "#newdoc")
 
 
 class ColumnCorpus(Corpus):
@@ -44,8 +45,11 @@ class ColumnCorpus(Corpus):
 
     def records(self) -> Iterator[Example]:
         inputs, label = self.schema.inputs, self.schema.label if self._labelled else None
+        position = step = 0  # Sentences are counted once a line has opened a document.
         for line, lines in self._paragraphs() if self.schema.sentence is None else self._runs(self.schema.sentence):
             rows, columns = self._split_at_once(lines) or self._split_each_line(line, lines)
+            if any(text.lstrip(" \t").startswith(_OPENS_DOCUMENT) for text in (lines[: rows[0]] if rows else lines)):
+                position, step = 0, 1
             if not rows:
                 yield Example(None, None, line, lines, file=self.file.name)
                 continue
@@ -58,7 +62,8 @@ class ColumnCorpus(Corpus):
             labels = None if label is None else list(columns[label])
             if labels and self._grid.quoted:
                 labels = list(map(unguard_formula, labels))
-            yield Example(list(tokens), labels, line, lines, rows, file=self.file.name)
+            yield Example(list(tokens), labels, line, lines, rows, file=self.file.name, position=position)
+            position += step
 
     def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
         added: dict[int, Sequence[str]] = dict(zip(record.rows, zip(*(map(cell_text, column) for column in columns))))
