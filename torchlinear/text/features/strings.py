@@ -7,6 +7,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+_STRINGS_AT_ONCE = 1 << 14
+
 
 def offsets_of(lengths: NDArray[np.int64 | np.bool_]) -> NDArray[np.int64]:
     """Where each of some runs begins, and where the last ends: [n] to [n + 1]."""
@@ -48,13 +50,16 @@ class Strings:
             raise ValueError(f"the bounds of {what} are missing or are not a vector of int64")
         if bounds[0] != 0 or bounds[-1] != len(text) or (bounds[1:] < bounds[:-1]).any():
             raise ValueError(f"the bounds of {what} do not rise from 0 to the length of their text")
-        try:
-            text.tobytes().decode("utf-8", "surrogatepass")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"the text of {what} is not UTF-8 at byte {error.start}") from None
-        if (text[bounds[bounds < len(text)]] & 0xC0 == 0x80).any():
+        text, bounds = (np.require(array, requirements=["C", "W"]) for array in (text, bounds))
+        if len(text) and (text[bounds[: bounds.searchsorted(len(text))]] & 0xC0 == 0x80).any():
             raise ValueError(f"the bounds of {what} cut a character in two")
-        return cls(text.copy(), bounds.copy())
+        # A piece at a time, as a model's names can take tens of megabytes.
+        for start, stop in pairwise([*bounds[::_STRINGS_AT_ONCE].tolist(), len(text)]):
+            try:
+                str(text[start:stop].data, "utf-8", "surrogatepass")
+            except UnicodeDecodeError as error:
+                raise ValueError(f"the text of {what} is not UTF-8 at byte {start + error.start}") from None
+        return cls(text, bounds)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Strings"]) -> "Strings":

@@ -22,7 +22,7 @@ class Vocabulary:
     """
 
     def __init__(self, names: Strings | None = None) -> None:
-        self._parts = [Strings.pack([])]
+        self._parts: list[Strings] = []
         self._size = 0
         self.table = np.zeros((16, 2), np.int64)
         if names is not None and len(names):
@@ -40,7 +40,7 @@ class Vocabulary:
         """All the names, by id."""
         if len(self._parts) > 1:
             self._parts = [Strings.concatenate(self._parts)]
-        return self._parts[0]
+        return self._parts[0] if self._parts else Strings.pack([])
 
     def find(self, names: Strings) -> NDArray[np.int32]:
         """The id of each name, or -1."""
@@ -63,7 +63,7 @@ class Vocabulary:
             room = min(len(self.table) // 2, MAX_ATTRIBUTES) - self._size
             read, added = loops.probe(self.table, keys[done:], ids[done:], self._size, room, firsts)
             if added:
-                self._parts.append(names.select(firsts[:added] + done))
+                self._parts.append(names if added == len(names) else names.select(firsts[:added] + done))
             self._size += added
             done += read
             if done == len(keys):
