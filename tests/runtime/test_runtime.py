@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from tests.pipeline.networks import toy_vectors
 from tests.pipeline.test_stored_models import FOLDER
 from tests.pipeline.toy import entities, trainer, window
 from torchlinear import runtime
+from torchlinear.kernels.cpu.row_scores import NO_PAIRS, multiply
 from torchlinear.store import model_file
+from torchlinear.text.features import Rows
 
 X, Y = entities(40)
 UNSEEN = [["Ada", "Bo", "met", "Zed", "in", "Rome"], ["Paris"], [], ["saw", "Cy", "Ada", "Bo", "."], *X[:3]]
@@ -27,6 +30,7 @@ TAGGERS = {
     "paired second order": ("crf", {"features": PAIRED, "order": 2}),
     "hashed": ("crf", {"hash_size": 256, "gazetteers": {"towns": ["Oslo"]}}),
     "function": ("crf", {"features": window}),
+    "several sources": ("crf", {"features": ["auto", "ratnaparkhi"], "gazetteers": {"towns": ["Oslo"]}}),
     "memm": ("memm", {}),
     "paired second-order memm": ("memm", {"features": PAIRED, "order": 2}),
     "mccallum": ("mccallum", {"features": "word"}),
@@ -88,6 +92,35 @@ def test_a_classifier_answers_as_its_torch_module_does_and_loads_from_bytes(opti
 def test_many_rows_score_as_few_do():
     tagger = tl.Tagger().fit(X, Y, trainer=trainer(max_iter=4))
     assert_same(tagger.predict_marginals(X * 5)[:6], [tagger.predict_marginals([each])[0] for each in X[:6]], 1e-6)
+
+
+def test_prediction_follows_weights_that_are_changed_in_place():
+    tagger = tl.Tagger().fit(X, Y, trainer=trainer(max_iter=4))
+    for weight in tagger.model.parameters():
+        before = tagger.log_probability(X[:3], Y[:3])
+        weight.detach().mul_(0.5)
+        with tl.use_backend("reference"):
+            expected = tagger.log_probability(X[:3], Y[:3])
+        assert_same(tagger.log_probability(X[:3], Y[:3]), expected, 1e-5)
+        assert not np.allclose(before, expected)
+
+
+@pytest.mark.parametrize("size", [3, 8, 130])
+@pytest.mark.parametrize("listed", [False, True])
+def test_rows_with_shared_lists_score_as_a_dense_product(size, listed):
+    random = np.random.default_rng(0)
+    weight, bias = random.normal(size=(30, size)) * (random.random((30, size)) < 0.4), random.normal(size=size)
+    shared = np.array([0, 4, 4, 9]), random.integers(30, size=9, dtype=np.int32)
+    offsets = np.cumsum([0, *random.integers(12, size=200)])
+    indices, values = random.integers(33, size=offsets[-1], dtype=np.int32), random.random(offsets[-1], np.float32)
+    extended = np.vstack([weight, *(weight[each].sum(0) for each in np.split(shared[1], [4, 4]))])
+    expected = [values[first:end] @ extended[indices[first:end]] + bias for first, end in pairwise(offsets)]
+    pairs = np.cumsum([0, *(weight != 0).sum(1)], dtype=np.int32), weight.nonzero()[1].astype(np.int32)
+    model = (weight[weight != 0], *pairs) if listed else (weight, NO_PAIRS, NO_PAIRS)
+    model = model[0].astype(np.float32), *model[1:], bias.astype(np.float32)
+    flat = Rows(offsets, indices, values, 30, shared).flat()
+    assert np.allclose(multiply((offsets, indices, values), *model, shared), expected, atol=1e-5)
+    assert np.allclose(multiply((flat.offsets, flat.indices, flat.values), *model), expected, atol=1e-5)
 
 
 def test_threads_share_a_model_and_it_pickles():

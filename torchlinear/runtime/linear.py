@@ -21,7 +21,7 @@ from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.features import Rows
 from torchlinear.text.labels.code import LabelCode
-from torchlinear.text.labels.transitions import transition_masks
+from torchlinear.text.labels.transitions import Masks, transition_masks
 
 # What each kind's probabilities are normalised over: a whole path, a label given the earlier ones, or a label alone.
 _NORMALISED: dict[str, Literal["path", "step", "token"]] = {
@@ -89,6 +89,8 @@ class LinearModel:
             prefix = sparse if len(sizes) == 1 else f"{sparse}encoders.{number}."
             self._linears[name] = _linear(weights, prefix, count, shape)
         self._dtype = self._linears["features"].weight.dtype
+        self._transitions: list[tuple[Masks, Array]] = []
+        self._kept: tuple[list[bytes], Array] | None = None
         if self._normalised != "token":
             ends = {"start": options.boundaries, "stop": options.boundaries and self._normalised == "path"}
             masks = transition_masks(size, options.order, **ends, allowed=tables.allowed, seen=tables.free)
@@ -112,20 +114,22 @@ class LinearModel:
             if self._reference is not None:
                 scores[:, self._reference] = 0
             return ArraySoftmax(restricted(scores, allowed), chunk)
-        transitions = self._table().astype(self._dtype, copy=False)
+        transitions = self._table()
         if self._normalised == "step":
             scores = local_scores(make_batch(scores, transitions, np.array(chunk.offsets, np.int64)))
         independent = self._normalised == "token" and self._tables.allowed is None
         return (IndependentChain if independent else ArrayChain)(restricted(scores, allowed), transitions, chunk)
 
     def _table(self) -> Array:
-        if self._normalised != "token":
-            table: Array = reduce(
-                np.add, [np.where(each.free, weight, each.fixed) for each, weight in self._transitions]
-            )
-            return table
-        allowed = self._tables.allowed
-        return np.zeros((self._size + 1,) * 2, self._dtype) if allowed is None else np.where(allowed, 0, -np.inf)
+        """The transitions. They are made again only when their weights have changed, which matters for one sentence."""
+        kept, weights = self._kept, [weight.tobytes() for _, weight in self._transitions]
+        if kept is None or kept[0] != weights:
+            terms = [np.where(each.free, weight, each.fixed) for each, weight in self._transitions]
+            if not terms:
+                allowed = self._tables.allowed
+                terms = [np.zeros((self._size + 1,) * 2) if allowed is None else np.where(allowed, 0, -np.inf)]
+            kept = self._kept = weights, reduce(np.add, terms).astype(self._dtype, copy=False)
+        return kept[1]
 
 
 def _floats(weights: Arrays, name: str, shape: tuple[int, ...]) -> Array:
