@@ -32,6 +32,24 @@ def assert_equals_reference(case, dtype, tolerance, labelled=False):
     torch.testing.assert_close(sweep(chain, case, dtype, labelled), expected, atol=tolerance, rtol=tolerance)
 
 
+@KINDS
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize(("labels", "forbidden", "scale"), [(8, 0.0, 1), (19, 0.5, 1), (11, 0.2, 400)])
+def test_messages_and_their_gradient_equal_the_reference(order, paired, backwards, labels, forbidden, scale):
+    case = random_case(
+        0, [6, 0, 1, 4], labels, order=order, paired=paired, masked=True, forbidden=forbidden, scale=scale
+    )
+    inputs = case.scores.nan_to_num(0, 0, -math.inf), case.transitions, case.offsets, case.mask, case.length, backwards
+    sent = reference.messages(*inputs)
+    found = chain.messages(*inputs)
+    # No token leads to the start, so the last column holds no meaning.
+    torch.testing.assert_close(*(part[case.mask][..., :-1].flatten(1).log_softmax(1) for part in (found, sent)))
+    gradient = torch.where(sent == -math.inf, 0, torch.randn_like(sent))
+    gradient[..., -1] = 0
+    expected = reference.messages_backward(*inputs, sent, gradient)
+    torch.testing.assert_close(chain.messages_backward(*inputs, found, gradient), expected)
+
+
 @pytest.fixture
 def no_log_space(monkeypatch):
     monkeypatch.setattr(log_space, "sweep", lambda *_: pytest.fail("the scaled sweep declined a sequence"))

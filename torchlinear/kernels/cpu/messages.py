@@ -2,7 +2,8 @@
 
 A history is the last one or two labels as one number, and so a row of the transitions flattened to [H,K+1]. An edge
 adds a label to a history. Forwards, it carries weight from its history to the next one; backwards, the other way.
-Only the E edges that the transitions allow are visited.
+The edges from one history to eight neighbouring labels are a group, which fills one vector. Only the G groups in which
+the transitions allow some edge are visited.
 
 An edge's weight is a product of three exponentials in float64: of a message, a transition and a score. A token at
 which that product could underflow takes an exponential for each edge instead.
@@ -15,24 +16,27 @@ import numpy as np
 
 from torchlinear.compiler import helper, jit
 from torchlinear.kernels.cpu.batch import Array
+from torchlinear.kernels.cpu.exponential import exp
+from torchlinear.kernels.cpu.lanes import LINE_BYTES, blank, load, repeat, store, total
 
 _SAFE = 220.0  # a product of three exponentials of numbers up to this size is a normal float64
+_GROUP = LINE_BYTES // 8
 
 
 class _Graph(NamedTuple):
-    sources: Array  # [E] the history whose message the edge reads
-    targets: Array  # [E] the history whose message it adds to
-    entries: Array  # [E] its place among a token's flattened scores
-    moves: Array  # [E] its transition
-    factors: Array  # [E] the exponential of that; empty if some transition is not safe
+    histories: Array  # [G] the history that the group's edges leave
+    following: Array  # [G] the history that its first edge leads to
+    entries: Array  # [G] the place of its first edge among a token's flattened scores
+    moves: Array  # [G,8] the transitions, with -inf past the last label
+    factors: Array  # [G,8] their exponentials; empty if some transition is not safe
     first: Array  # [H] the message that opens a sweep: the start, or backwards the scores of stopping
 
 
 def send(scores: Array, transitions: Array, offsets: Array, rows: Array, backwards: bool) -> Array:
     """Return the messages [N,*state] of a chain whose live rows are `rows`."""
     result = np.zeros((len(scores), *transitions.shape[1:]), transitions.dtype)
-    graph = _graph(scores, transitions, backwards)[0]
-    _send(_flat(scores), graph, rows, np.searchsorted(rows, offsets), backwards, _flat(result))
+    graph, flat = _graph(scores, transitions, backwards)[0], _flat(scores)
+    _send(flat, graph, rows, np.searchsorted(rows, offsets), backwards, _flat(result), *_buffers(flat, graph))
     return result
 
 
@@ -40,31 +44,45 @@ def send_back(
     scores: Array, transitions: Array, offsets: Array, rows: Array, backwards: bool, result: Array, gradient: Array
 ) -> tuple[Array, Array]:
     """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
-    (graph, edges), by_row = _graph(scores, transitions, backwards), np.zeros(scores.shape, scores.dtype)
-    bounds, by_table = np.searchsorted(rows, offsets), np.zeros((len(graph.first), len(transitions)))
-    by_table[edges], by_first = _send_back(
-        _flat(scores), graph, rows, bounds, backwards, _flat(result), _flat(gradient), _flat(by_row)
-    )
-    by_table[:, -1] = by_first if backwards else 0
-    return by_row, by_table.reshape(transitions.shape).astype(scores.dtype)
+    (graph, kept), flat = _graph(scores, transitions, backwards), _flat(scores)
+    by_row, by_group, by_first = np.zeros_like(flat), np.zeros_like(graph.moves), np.zeros_like(graph.first)
+    chain = flat, graph, rows, np.searchsorted(rows, offsets), backwards
+    _send_back(*chain, _flat(result), _flat(gradient), by_row, by_group, by_first, *_buffers(flat, graph))
+    by_edge = np.zeros((*kept.shape, _GROUP))
+    by_edge[kept] = by_group
+    stops = by_first if backwards else np.zeros_like(by_first)
+    by_table = np.column_stack([_flat(by_edge)[:, : len(transitions) - 1], stops])
+    return by_row.reshape(scores.shape), by_table.reshape(transitions.shape).astype(scores.dtype)
 
 
 def _flat(values: Array) -> Array:
     return np.ascontiguousarray(values).reshape(len(values), math.prod(values.shape[1:]))
 
 
-def _graph(scores: Array, transitions: Array, backwards: bool) -> tuple[_Graph, tuple[Array, Array]]:
-    """Return the edges, and the history and the label of each."""
-    table, span = transitions.reshape(-1, len(transitions)).astype(np.float64), len(transitions)
-    histories, labels = np.divmod(np.flatnonzero(table[:, :-1] != -math.inf), span - 1)
+def _graph(scores: Array, transitions: Array, backwards: bool) -> tuple[_Graph, Array]:
+    """Return the groups, and which of all groups [H,K/8] they are."""
+    table, span = transitions.reshape(-1, len(transitions)), len(transitions)
+    padded = np.full((len(table), math.ceil((span - 1) / _GROUP), _GROUP), -math.inf)
+    _flat(padded)[:, : span - 1] = table[:, :-1]
+    kept = (padded != -math.inf).any(2)
+    histories, labels = np.divmod(np.flatnonzero(kept), kept.shape[1])
+    labels *= _GROUP
     following = labels if transitions.ndim == 2 else histories % span * span + labels
     entries = labels if scores.ndim == 2 else histories % span * (span - 1) + labels
-    moves = table[histories, labels]
-    factors = np.exp(moves if (np.abs(moves) < _SAFE).all() else moves[:0])
-    if backwards:
-        return _Graph(following, histories, entries, moves, factors, table[:, -1].copy()), (histories, labels)
-    start = np.where(np.arange(len(table)) == len(table) - 1, 0.0, -math.inf)
-    return _Graph(histories, following, entries, moves, factors, start), (histories, labels)
+    moves = padded[kept]
+    factors = np.exp(moves if ((np.abs(moves) < _SAFE) | (moves == -math.inf)).all() else moves[:0])
+    first = table[:, -1] if backwards else np.where(np.arange(len(table)) == len(table) - 1, 0.0, -math.inf)
+    return _Graph(histories, following, entries, moves, factors, first.astype(np.float64)), kept
+
+
+# The rows of the two buffers: `by_score` has a column for each of a token's scores, `by_history` for each history.
+_CENTRED, _EXPONENTIAL, _GRADIENT, _MESSAGE, _TOPS, _SUMS = range(6)
+
+
+def _buffers(scores: Array, graph: _Graph) -> tuple[Array, Array, Array]:
+    """Return `by_score`, `by_history` and the edges' `weights`. A group may reach past the last column in use."""
+    by_score, by_history = np.zeros((3, scores.shape[1] + _GROUP)), np.zeros((6, len(graph.first) + _GROUP))
+    return by_score, by_history, np.empty_like(graph.moves)
 
 
 @helper
@@ -75,48 +93,90 @@ def _centre(values: Array, centred: Array) -> bool:
         peak = max(peak, np.float64(values[index]))
     for index in range(len(values)):
         centred[index] = values[index] - (0.0 if peak == -math.inf else peak)
-        safe &= centred[index] > -_SAFE or centred[index] == -math.inf
+        safe &= (centred[index] > -_SAFE) | (centred[index] == -math.inf)
     return safe
-
-
-@jit
-def _weigh(scores: Array, message: Array, graph: _Graph, weights: Array) -> tuple[Array, Array]:
-    """Write the `weights` [E] of one token's edges. Those that meet at a history weigh exp(tops) * sums together."""
-    own, incoming, sums = np.empty(len(scores)), np.empty(len(message)), np.zeros(len(message))
-    if _centre(scores, own) & _centre(message, incoming) & (len(graph.factors) > 0):
-        own, incoming, tops = np.exp(own), np.exp(incoming), np.zeros(len(message))
-        for edge in range(len(weights)):
-            weights[edge] = incoming[graph.sources[edge]] * graph.factors[edge] * own[graph.entries[edge]]
-            sums[graph.targets[edge]] += weights[edge]
-        return tops, sums
-    tops = np.full(len(message), -math.inf)
-    for edge in range(len(weights)):
-        weights[edge] = incoming[graph.sources[edge]] + graph.moves[edge] + own[graph.entries[edge]]
-        if weights[edge] > tops[graph.targets[edge]]:
-            tops[graph.targets[edge]] = weights[edge]
-    for edge in range(len(weights)):
-        weights[edge] = 0.0 if weights[edge] == -math.inf else math.exp(weights[edge] - tops[graph.targets[edge]])
-        sums[graph.targets[edge]] += weights[edge]
-    return tops, sums
 
 
 @helper
 def _copy(source: Array, target: Array) -> None:
-    for index in range(len(source)):
+    for index in range(min(len(source), len(target))):
         target[index] = source[index]
 
 
+@helper
+def _fill(target: Array, value: float) -> None:
+    for index in range(len(target)):
+        target[index] = value
+
+
+@helper
+def _exponentiate(buffer: Array) -> None:
+    zero = blank(buffer, (0,))
+    for column in range(0, buffer.shape[1] - _GROUP, _GROUP):
+        store(buffer, (_EXPONENTIAL, column), exp(load(zero, buffer, (_CENTRED, column))))
+
+
+@helper
+def _weigh(scores: Array, graph: _Graph, backwards: bool, by_score: Array, by_history: Array, weights: Array) -> None:
+    """Write the `weights` of a token's edges after the message. Those that meet weigh exp(tops) * sums together."""
+    zero, tops, sums = blank(weights, (0,)), by_history[_TOPS], by_history[_SUMS]
+    own, incoming = by_score[_CENTRED], by_history[_CENTRED]
+    _fill(sums, 0.0)
+    if _centre(scores, own) & _centre(by_history[_MESSAGE, : len(graph.first)], incoming) & (len(graph.factors) > 0):
+        _fill(tops, 0.0)
+        _exponentiate(by_score)
+        _exponentiate(by_history)
+        for group in range(len(weights)):
+            history, following = graph.histories[group], graph.following[group]
+            product = load(zero, graph.factors, (group, 0)) * load(zero, by_score, (_EXPONENTIAL, graph.entries[group]))
+            if backwards:
+                product *= load(zero, by_history, (_EXPONENTIAL, following))
+                sums[history] += total(product)
+            else:
+                product *= repeat(zero, by_history, (_EXPONENTIAL, history))
+                store(by_history, (_SUMS, following), load(zero, by_history, (_SUMS, following)) + product)
+            store(weights, (group, 0), product)
+        return
+    _fill(tops, -math.inf)
+    for group in range(len(weights)):
+        for edge in range(_GROUP):
+            history, following, weight = graph.histories[group], graph.following[group] + edge, graph.moves[group, edge]
+            if weight != -math.inf:
+                weight += incoming[following if backwards else history] + own[graph.entries[group] + edge]
+            weights[group, edge], target = weight, history if backwards else following
+            if weight > tops[target]:
+                tops[target] = weight
+    for group in range(len(weights)):
+        for edge in range(_GROUP):
+            weight, target = (
+                weights[group, edge],
+                graph.histories[group] if backwards else graph.following[group] + edge,
+            )
+            weights[group, edge] = 0.0 if weight == -math.inf else math.exp(weight - tops[target])
+            sums[target] += weights[group, edge]
+
+
 @jit
-def _send(scores: Array, graph: _Graph, rows: Array, bounds: Array, backwards: bool, result: Array) -> None:
-    message, weights = np.empty(len(graph.first)), np.empty(len(graph.moves))
+def _send(
+    scores: Array,
+    graph: _Graph,
+    rows: Array,
+    bounds: Array,
+    backwards: bool,
+    result: Array,
+    by_score: Array,
+    by_history: Array,
+    weights: Array,
+) -> None:
+    message, tops, sums = by_history[_MESSAGE], by_history[_TOPS, : len(graph.first)], by_history[_SUMS]
     for sequence in range(len(bounds) - 1):
         _copy(graph.first, message)
         for step in range(bounds[sequence + 1] - bounds[sequence]):
             row = rows[bounds[sequence + 1] - 1 - step if backwards else bounds[sequence] + step]
             if backwards:
                 _copy(message, result[row])
-            tops, sums = _weigh(scores[row], message, graph, weights)
-            for history in range(len(message)):
+            _weigh(scores[row], graph, backwards, by_score, by_history, weights)
+            for history in range(len(tops)):
                 tops[history] = -math.inf if sums[history] == 0 else tops[history] + math.log(sums[history])
             _centre(tops, message)
             if not backwards:
@@ -125,14 +185,26 @@ def _send(scores: Array, graph: _Graph, rows: Array, bounds: Array, backwards: b
 
 @jit
 def _send_back(
-    scores: Array, graph: _Graph, rows: Array, bounds: Array, backwards: bool, sent: Array, given: Array, by_row: Array
-) -> tuple[Array, Array]:
-    """From the gradient `given` for the messages `sent`, fill `by_row` and return those of the edges and of `first`."""
-    size, count = len(graph.first), len(graph.moves)
-    message, weights, by_edge, by_first = np.empty(size), np.empty(count), np.zeros(count), np.zeros(size)
+    scores: Array,
+    graph: _Graph,
+    rows: Array,
+    bounds: Array,
+    backwards: bool,
+    sent: Array,
+    given: Array,
+    by_row: Array,
+    by_group: Array,
+    by_first: Array,
+    by_score: Array,
+    by_history: Array,
+    weights: Array,
+) -> None:
+    """From the gradient `given` for the messages `sent`, fill in those of the scores, the groups and `first`."""
+    zero, message, sums = blank(weights, (0,)), by_history[_MESSAGE], by_history[_SUMS]
+    carried = by_history[_GRADIENT]  # the gradient of the message that leaves this token
     for sequence in range(len(bounds) - 1):
         first, end = bounds[sequence], bounds[sequence + 1]
-        carried = np.zeros(size)  # the gradient of the message that leaves this token
+        _fill(carried, 0.0)
         for step in range(end - first):
             rank = first + step if backwards else end - 1 - step
             row = rows[rank]
@@ -140,16 +212,23 @@ def _send_back(
                 _copy(sent[row if backwards else rows[rank - 1]], message)
             else:
                 _copy(graph.first, message)
-            sums = _weigh(scores[row], message, graph, weights)[1]
-            for history in range(size):
+            _weigh(scores[row], graph, backwards, by_score, by_history, weights)
+            for history in range(len(by_first)):
                 arriving = carried[history] + (0.0 if backwards else given[row, history])
                 sums[history] = 0.0 if sums[history] == 0 else arriving / sums[history]
                 carried[history] = given[row, history] if backwards else 0.0
-            for edge in range(count):
-                share = weights[edge] * sums[graph.targets[edge]]
-                carried[graph.sources[edge]] += share
-                by_row[row, graph.entries[edge]] += share
-                by_edge[edge] += share
-        for history in range(size):
+            _fill(by_score[_GRADIENT], 0.0)
+            for group in range(len(weights)):
+                history, following, entry = graph.histories[group], graph.following[group], graph.entries[group]
+                share = load(zero, weights, (group, 0))
+                if backwards:
+                    share *= repeat(zero, by_history, (_SUMS, history))
+                    store(by_history, (_GRADIENT, following), load(zero, by_history, (_GRADIENT, following)) + share)
+                else:
+                    share *= load(zero, by_history, (_SUMS, following))
+                    carried[history] += total(share)
+                store(by_score, (_GRADIENT, entry), load(zero, by_score, (_GRADIENT, entry)) + share)
+                store(by_group, (group, 0), load(zero, by_group, (group, 0)) + share)
+            _copy(by_score[_GRADIENT], by_row[row])
+        for history in range(len(by_first)):
             by_first[history] += carried[history]
-    return by_edge, by_first
