@@ -171,7 +171,11 @@ def _count_chunk(
     if wrong.any():
         raise ValueError(f"row {wrong.argmax()} has output {gold[wrong.argmax()]}, expected 0 to {num_outputs - 1}")
     lengths = np.diff(features.offsets.numpy(force=True))
-    keys = features.indices.numpy(force=True) * np.int64(num_outputs) + gold.repeat(lengths)
+    # Keys of 32 bits sort twice as fast.
+    key_type = np.int32 if features.num_attributes * num_outputs <= MAX_INDEX else np.int64
+    keys = features.indices.numpy(force=True).astype(key_type)
+    keys *= num_outputs
+    keys += gold.astype(key_type).repeat(lengths)
     amounts = None if features.values is None else features.values.numpy(force=True)
     if weights is not None:
         scales = weights.numpy(force=True).astype(np.float64).ravel().repeat(lengths)
@@ -181,6 +185,7 @@ def _count_chunk(
         keys, amounts = keys[live], None if amounts is None else amounts[live]
     # Sorting keys alone is several times faster than sorting them with amounts, and most amounts are 1.
     distinct, counts = np.unique(keys, return_counts=True)
+    distinct = distinct.astype(np.int64)
     if amounts is None:
         return distinct, counts.astype(np.float64)
     other = amounts != 1

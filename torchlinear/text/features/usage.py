@@ -28,7 +28,7 @@ _LEAST_SHARE = 0.1
 _UNSEEN = "?"
 
 Labels = Sequence[Sequence[str | None]]  # None where a token's label is not known.
-_Tally = Counter[tuple[str, int]]  # By value and fold.
+_Tally = dict[tuple[str, int], int]  # By value and fold.
 
 
 class Usage:
@@ -76,9 +76,13 @@ class Usage:
         rows = {word: row for row, word in enumerate(words)}
         places = {value: place for place, value in enumerate(self._classes)}
         table = np.pad(self._table, ((0, 0), (0, len(words) - len(self._rows)), (0, 0)))
+        alike: dict[object, NDArray[np.int32]] = {}  # Most words are rare, and so share their tally with others.
         for word, both in tallies.items():
             for view, tally in enumerate(both):
                 cells = table[view, rows[word]]
+                if word not in self._rows and (same := alike.setdefault(tuple(tally.items()), cells)) is not cells:
+                    cells[:] = same
+                    continue
                 if word in self._rows:
                     known = [_shares(self._classes[place], weights[word] or 1) for place in cells.tolist()]
                     changed = set(range(FOLDS))
@@ -139,7 +143,7 @@ def _tally(chunk: Tokens, labels: Labels, folds: Mapping[int, int]) -> dict[str,
     for number, fold in folds.items():
         own = types[chunk.offsets[number] : chunk.offsets[number + 1]].tolist()
         seen.update(zip(own, labels[number], repeat(fold), chain([True], repeat(False))))
-    tallies: dict[str, list[_Tally]] = defaultdict(lambda: [Counter() for _ in VIEWS])
+    tallies: dict[str, list[_Tally]] = defaultdict(lambda: [defaultdict(int) for _ in VIEWS])
     for (word, label, fold, opens), count in seen.items():
         by_label, by_case = tallies[words[word].lower()]
         if label is not None:
