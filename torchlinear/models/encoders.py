@@ -1,9 +1,10 @@
-"""Encoders that need no sparse kernel: the sum of several, and the linear score of joint features f(x, c)."""
+"""Encoders that need no sparse kernel: the sum of several, the sum of a label's parts, and the linear score of joint features f(x, c)."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from torchlinear.models.calling import Masked, call_encoder, is_packed, mask_names
@@ -44,6 +45,27 @@ class Sum(nn.Module):
         if len(inputs) != len(self.encoders):
             raise ValueError(f"Sum has {len(self.encoders)} encoders but got {len(inputs)} inputs")
         return list(zip(self.encoders, inputs))
+
+
+class SumOfParts(nn.Module):
+    """Scores each of K labels as the sum of its parts, so that labels with a common part share its weights.
+
+    Args:
+        encoder: gives scores [..., P] for the parts.
+        sums: [P,K], how often each label has each part. It is not in the state dict.
+    """
+
+    sums: Tensor
+
+    def __init__(self, encoder: nn.Module, sums: ArrayLike) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.register_buffer("sums", torch.as_tensor(sums), persistent=False)
+
+    def forward(self, inputs: Any) -> Tensor:
+        """Return the scores [..., K]."""
+        scores = call_encoder(self.encoder, inputs)
+        return scores @ self.sums.to(scores.dtype)
 
 
 def takes_mask(encoder: nn.Module | None) -> bool:

@@ -125,6 +125,11 @@ class Dataset:
             if restricted and block.allowed is None:
                 block.allowed = rows_from_lengths([0] * len(block.labels), np.zeros(0, np.int32), None, 0)
 
+    def renumber(self, numbers: Array) -> None:
+        """Give each gold state its new number."""
+        for block in self.blocks:
+            block.labels = self.keep(numbers[block.labels])
+
     def keep(self, column: Column) -> Column:
         """The column as it is, or a memory-mapped copy if there is a `cache_dir`."""
         if self._spill is None:

@@ -13,6 +13,7 @@ import torch
 
 from torchlinear.pipeline import fine_tuning, storing
 from torchlinear.pipeline.batches import Batches, shard
+from torchlinear.pipeline.choosing import with_label_code
 from torchlinear.pipeline.dataset import ChunkStream, Dataset
 from torchlinear.pipeline.encodings.base import Encoding, Pass
 from torchlinear.pipeline.growth import copy_weights
@@ -22,7 +23,6 @@ from torchlinear.pipeline.tables import allowed_pairs, free_pairs
 from torchlinear.runtime.prediction import Prepared, best_labels, label_code, main_scores, prepare, prepare_all, score
 from torchlinear.store.description import Json, Tables
 from torchlinear.store.options import Options
-from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.documents.tokenizer import tokens_of
 from torchlinear.text.errors import InputError, naming_data
@@ -69,7 +69,9 @@ def set_up(
     earlier, options = (start, start.options) if isinstance(start, Parts) else (None, start)
     stream = ChunkStream(examples, options.tokenizer, choose=earlier is None, whole=options.across_sentences)
     if isinstance(start, Options):
-        encoding = new_encoding(_with_label_form(_with_tokenizer(start, stream.tokenizer), stream))
+        options = _with_tokenizer(start, stream.tokenizer)
+        paired = new_encoding(options).sees_previous_label
+        encoding = new_encoding(with_label_code(options, stream, trainer.solver, paired=paired))
     elif kind_of(start.options).grows:
         encoding = copy.deepcopy(start.encoding)
     else:
@@ -152,21 +154,6 @@ def _with_tokenizer(options: Options, tokenizer: str | None) -> Options:
     )
 
 
-def _with_label_form(options: Options, stream: ChunkStream) -> Options:
-    """Note the type of a classifier's labels. Take up `scheme_for_words` if the data opens with BIO-labelled words."""
-    if not options.sequences:
-        first = next((chunk.examples[0].label for chunk in stream.first(1)), "")
-        if options.joint_features is not None and not isinstance(first, str):
-            raise TypeError(f"joint_features are given each label as a string, so convert {first!r} with str()")
-        return options.replace(label_type=None if isinstance(first, str) else type(first).__name__)
-    if options.scheme_for_words is None or not stream.has_words():
-        return options
-    labels = [example.label for chunk in stream.first(1) for example in chunk.examples]
-    if schemes.detect(labels) == "bio":
-        return options.replace(scheme=options.scheme_for_words, constraints=True)
-    return options
-
-
 def _read(stream: ChunkStream, encoding: Encoding, dataset: Dataset) -> None:
     options, partial_labels = encoding.options, PartialLabels(encoding.code)
     encoding.look_ahead(stream)
@@ -183,6 +170,9 @@ def _read(stream: ChunkStream, encoding: Encoding, dataset: Dataset) -> None:
         dataset.weigh_classes(options.class_weights, encoding.code.names)
     dataset.finish()
     encoding.code.finish()
+    if (numbers := encoding.code.renumbered) is not None:
+        dataset.renumber(numbers)
+        encoding.lexicon.renumber(numbers)
     if partial_labels:
         for block, rows in zip(dataset.blocks, partial_labels.allowed(block.labels for block in dataset.blocks)):
             block.allowed = dataset.keep(rows)

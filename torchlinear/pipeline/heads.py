@@ -67,7 +67,8 @@ class Head(ABC):
     def scores_in_training(self, encoding: Encoding) -> int:
         """About how many numbers the model computes for a token in training. It sets the size of full batches."""
         gaussians = encoding.emitted.count("gaussian") if isinstance(encoding, EventEncoding) else 0
-        return encoding.num_outputs + 6 * gaussians
+        summed = 0 if encoding.code.parts_of is None else len(encoding.code.names)
+        return encoding.num_outputs + summed + 6 * gaussians
 
     def scores_in_decoding(self, encoding: Encoding) -> int:
         """The same in prediction, where it sets the size of chunks."""
@@ -118,7 +119,7 @@ class BidirectionalHead(Head):
     def module(self, encoding: Encoding) -> nn.Module:
         if self.options.order != 2:
             raise ValueError(f"{self.options.kind!r} sees a label on each side, which is order 2; leave out order")
-        return DependencyNetwork(len(encoding.code.names), encoder=encoding.module(), constraints=self.tables.allowed)
+        return DependencyNetwork(len(encoding.code.names), encoder=encoding.scorer(), constraints=self.tables.allowed)
 
     def scores_in_decoding(self, encoding: Encoding) -> int:
         return (len(encoding.code.names) + 1) ** 3
@@ -133,9 +134,9 @@ class SoftmaxHead(Head):
     chained = False
 
     def module(self, encoding: Encoding) -> nn.Module:
-        if encoding.num_outputs != len(encoding.code.names):
+        if encoding.sees_previous_label:
             raise ValueError("'maxent' cannot use features of the previous label; use 'memm' or 'crf'")
-        return LogLinear(encoding.num_outputs, encoder=encoding.module())
+        return LogLinear(len(encoding.code.names), encoder=encoding.scorer())
 
     def distribution(self, model: nn.Module, inputs: object, mask: Mask) -> Chain:
         assert isinstance(model, LogLinear)
@@ -159,7 +160,7 @@ class BeamHead(Head):
         befores = (2, 3) if self.options.across_sentences else (None, None)
         return NonMarkovCRF(
             len(encoding.code.names),
-            encoder=encoding.module(),
+            encoder=encoding.scorer(),
             history=[EarlierLabel(0, befores[0]), EarlierLabel(1, befores[1]), LabelBeforeRun()],
             width=self.options.beam,
             early_update=bool(self.options.early_update),
@@ -200,7 +201,7 @@ class ClassifierHead(Head):
         if reference is not None and reference not in labels:
             raise ValueError(f"the reference class {reference!r} is not among the labels, such as {labels[:5]}")
         number = None if reference is None else labels.index(reference)
-        return LogLinear(encoding.num_outputs, encoder=encoding.module(), reference=number)
+        return LogLinear(encoding.num_outputs, encoder=encoding.scorer(), reference=number)
 
 
 class RankingHead(ClassifierHead):
@@ -231,7 +232,7 @@ def _chain_model(kind: type[CRF | MEMM], head: Head, encoding: Encoding) -> nn.M
         len(encoding.code.names),
         order=head.options.order,
         boundaries=head.options.boundaries,
-        encoder=encoding.module(),
+        encoder=encoding.scorer(),
         constraints=head.tables.allowed,
         pairs=head.tables.free,
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchlinear.models.base import count_weights
 from torchlinear.models.calling import call_encoder
-from torchlinear.models.encoders import Sum
+from torchlinear.models.encoders import Sum, SumOfParts
 from torchlinear.models.sparse import SparseLinear
 from torchlinear.models.transitions import Transitions
 from torchlinear.pipeline.batches import Batches
@@ -155,7 +155,9 @@ def contributions(parts: Parts, item: object, path: Sequence[int]) -> list[list[
             output = previous * count + label if encoder.paired else label
             suffix = f" after {[*parts.code.names, START][previous]}" if encoder.paired else ""
             known = [entry for entry in token if entry[2] >= 0 and observed]
-            terms += [Contribution(name + suffix, value, _weight(encoder, at, output)) for name, value, at in known]
+            outputs = [output] if encoder.paired else parts.code.outputs_of(label)
+            for name, value, at in known:
+                terms.append(Contribution(name + suffix, value, sum(_weight(encoder, at, own) for own in outputs)))
             if encoder.bias is not None:
                 terms.append(Contribution(INTERCEPT, 1.0, float(encoder.bias.detach()[output])))
     if (table := transition_table(parts)) is not None and path:
@@ -178,11 +180,12 @@ def _strongest_first(terms: Iterable[Contribution]) -> list[Contribution]:
 def _unnamed_terms(parts: Parts, item: object, path: Sequence[int]) -> list[list[Contribution]]:
     """For each token, all that vectors or an encoder add to the score of its label, as "<vectors>" and "<encoder>"."""
     found: list[list[Contribution]] = [[] for _ in path]
-    if isinstance(scorer := getattr(parts.model, "encoder", None), Sum) and parts.encoding.terms[-1].title:
+    scorer = getattr(parts.model, "encoder", None)
+    if isinstance(scorer := scorer.encoder if isinstance(scorer, SumOfParts) else scorer, Sum) and parts.encoding.terms[-1].title:
         inputs = parts.tensors(prepare(parts, Chunk([Example(item)], sequences=parts.options.sequences)))[0]
         for term, (module, own) in zip(parts.encoding.terms, scorer.pair_up(inputs)):  # type: ignore[arg-type]
             for terms, scores, label in zip(found, call_encoder(module, own) if term.title else (), path):
-                terms.append(Contribution(f"<{term.title}>", 1.0, float(scores[label])))
+                terms.append(Contribution(f"<{term.title}>", 1.0, float(scores[parts.code.outputs_of(label)].sum())))
     return found
 
 
@@ -232,7 +235,7 @@ def _output_names(parts: Parts, encoder: SparseLinear) -> list[str]:
         return [""]
     if encoder.paired:
         return [f"{previous} -> {label}" for previous in [*parts.code.names, START] for label in parts.code.names]
-    return parts.code.names
+    return parts.code.outputs
 
 
 def _weight(encoder: SparseLinear, attribute: int, output: int) -> float:

@@ -67,9 +67,9 @@ def _decay(optimizer: torch.optim.Optimizer, steps: int) -> LinearLR:
 
 _Defaults = dict[str, object]
 _VOCABULARY: _Defaults = {"min_count": 1, "hash_size": None}
-_SPANS: _Defaults = {"scheme": None, "constraints": None, "tokenizer": None}
+_SPANS: _Defaults = {"scheme": None, "constraints": None, "tokenizer": None, "nested": None, "max_states": None}
 _LINEAR = _VOCABULARY | {"features": "auto", "pairs": "seen", "min_pair_count": None}
-_TAGGER = _LINEAR | _SPANS | {"gazetteers": None, "tag_dictionary": 0}
+_TAGGER = _LINEAR | _SPANS | {"gazetteers": None, "tag_dictionary": 0, "label_parts": None}
 _CRF = _TAGGER | {"order": 1, "boundaries": True, "transition_pairs": None, "paired": False}
 _MEMM = _CRF | {"beam": None}
 _CMM = _MEMM | {"features": "word", "pairs": "all"}
@@ -155,5 +155,5 @@ def resolve(task: Task, name: str, given: Mapping[str, object]) -> Options:
             raise ValueError(f"{name!r} has no option {option!r}; it has {', '.join(sorted(kind.defaults))}")
     chosen = {**kind.defaults, **given}
     if chosen.get("constraints") is None:
-        chosen["constraints"] = chosen.get("scheme") is not None
+        chosen["constraints"] = chosen.get("scheme") is not None or chosen.get("nested") is True
     return kind.encoding.complete(plain.replace(**chosen))

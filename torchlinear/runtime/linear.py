@@ -30,7 +30,7 @@ _NORMALISED: dict[str, Literal["path", "step", "token"]] = {
     **dict.fromkeys(("memm", "mccallum", "ratnaparkhi", "cmm", "cmm+"), "step"),
 }
 _WEIGHT_NAME = re.compile(
-    r"encoder\.(encoders\.[01]\.){0,2}(weight|bias|pair_offsets|pair_outputs)|transitions\.(lower\.)?weight"
+    r"encoder\.(encoder\.)?(encoders\.[01]\.){0,2}(weight|bias|pair_offsets|pair_outputs)|transitions\.(lower\.)?weight"
 )
 
 
@@ -79,13 +79,14 @@ class LinearModel:
         self._options, self._tables, self._normalised = options, tables, _NORMALISED[options.kind]
         self._size = size = len(code.names)
         self._reference = None if options.reference is None else code.names.index(options.reference)
-        self._linears, self._vectors = {}, None
-        sparse = "encoder." if vectors is None else "encoder.encoders.0."
+        self._linears, self._vectors, self._sums, outputs = {}, None, code.sums(), len(code.outputs)
+        encoder = "encoder." if self._sums is None else "encoder.encoder."
+        sparse = encoder if vectors is None else f"{encoder}encoders.0."
         if vectors is not None:
-            window = size, 3 if options.sequences else 1, vectors.shape[1]
-            self._vectors = VectorWeights(vectors, _floats(weights, "encoder.encoders.1.weight", window))
+            window = outputs, 3 if options.sequences else 1, vectors.shape[1]
+            self._vectors = VectorWeights(vectors, _floats(weights, f"{encoder}encoders.1.weight", window))
         for number, (name, count) in enumerate(sizes.items()):
-            shape = (size + 1, size) if name == "paired" or options.paired else (size,)
+            shape = (size + 1, size) if name == "paired" or options.paired else (outputs,)
             prefix = sparse if len(sizes) == 1 else f"{sparse}encoders.{number}."
             self._linears[name] = _linear(weights, prefix, count, shape)
         self._dtype = self._linears["features"].weight.dtype
@@ -103,13 +104,15 @@ class LinearModel:
     def scores_per_token(self) -> int:
         """About how many numbers decoding holds in memory for a token."""
         histories = (self._size + 1) ** self._options.order if self._normalised == "step" else 0
-        return max(histories, *(math.prod(linear.shape) for linear in self._linears.values()))
+        return max(histories, self._size, *(math.prod(linear.shape) for linear in self._linears.values()))
 
     def posterior(self, columns: Mapping[str, Rows], chunk: Chunk, allowed: Array | None) -> ArrayChain | ArraySoftmax:
         """What the model says about a chunk, given that each token takes one of its `allowed` [N,K] states."""
         scores = reduce(add_scores, [linear.scores(columns[name]) for name, linear in self._linears.items()])
         if self._vectors is not None:
             scores = add_scores(scores, self._vectors.scores(columns["vectors"], chunk))
+        if self._sums is not None:
+            scores = scores @ self._sums
         if not chunk.sequences:
             if self._reference is not None:
                 scores[:, self._reference] = 0

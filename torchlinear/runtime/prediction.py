@@ -13,11 +13,12 @@ from torchlinear.text.documents.alignment import split_documents
 from torchlinear.text.documents.scores import DocumentScorer
 from torchlinear.text.errors import InputError
 from torchlinear.text.examples import Example
+from torchlinear.text.labels import nested, parts
 from torchlinear.text.labels.classes import Candidates, Classes
 from torchlinear.text.labels.code import LabelCode
 from torchlinear.text.labels.converted import ConvertedTags
 from torchlinear.text.labels.posterior import Posterior
-from torchlinear.text.labels.tags import Tags
+from torchlinear.text.labels.tags import PlainTags, Tags
 from torchlinear.text.lexicon import Lexicon
 from torchlinear.text.metrics import Report, Scorer
 
@@ -61,9 +62,16 @@ def label_code(options: Options, names: Sequence[str] = (), data_scheme: str | N
     if not options.sequences:
         return Classes(names, options.label_type) if options.joint_features is None else Candidates(names)
     shape = names, options.order, data_scheme, 2 if options.unknown == "suffix" else 1
-    if options.scheme is None:
-        return Tags(*shape)
-    return ConvertedTags(*shape, scheme=options.scheme, constrained=options.constraints)
+    if options.scheme is not None:
+        return ConvertedTags(*shape, scheme=options.scheme, constrained=options.constraints)
+    code: Tags
+    if options.nested:
+        code = nested.NestedTags(names, options.order, shape[-1], max_states=options.max_states or nested.MAX_STATES)
+    else:
+        code = (PlainTags if options.label_parts else Tags)(*shape)
+    if options.label_parts:
+        code.parts_of = nested.parts_of if options.nested else parts.parts_of
+    return code
 
 
 def prepare(model: Trained, chunk: Chunk) -> Prepared:

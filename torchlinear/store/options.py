@@ -76,6 +76,9 @@ class Options(msgspec.Struct, frozen=True):
     scheme: Name | None = None
     scheme_for_words: Name | None = None
     constraints: Flag = False
+    nested: Flag | None = None
+    max_states: Size | None = None
+    label_parts: Flag | None = None
     tokenizer: Tokenizer | None = None
     tag_dictionary: Count = 0
     beam: Width | None = None
@@ -98,6 +101,10 @@ class Options(msgspec.Struct, frozen=True):
     histories: Annotated[int, Meta(ge=0, le=2000, description="a whole number from 0 to 2,000")] = 0
 
     def __post_init__(self) -> None:
+        if self.nested and (self.scheme or self.tag_dictionary or not self.constraints):
+            raise ValueError("nested entities have their own scheme and constraints, and take no tag dictionary")
+        if self.label_parts and self.scheme:
+            raise ValueError("labels with parts are not spans, so label_parts cannot go with a scheme")
         if self.constraints and self.tag_dictionary:
             raise ValueError(
                 "constraints and a tag dictionary together can leave a sentence no legal labels; "

@@ -51,6 +51,11 @@ class Lexicon:
         if sum(map(len, self._pairs)) > 2 * len(self._pairs[0]):
             self._pairs = [distinct(self._pairs)]
 
+    def renumber(self, numbers: Array) -> None:
+        """Give each label that was added its new number."""
+        low = (1 << _LABEL_BITS) - 1
+        self._pairs = [pairs & ~low | numbers[pairs & low] for pairs in self._pairs]
+
     def finish(self) -> None:
         """Make what was added available.
 

@@ -1,4 +1,4 @@
-"""What an encoding does. B sequences, N tokens, K names of the label code."""
+"""What an encoding does. B sequences, N tokens, K names and O outputs of the label code."""
 
 import os
 from abc import ABC, abstractmethod
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from torchlinear.models.encoders import SumOfParts
 from torchlinear.pipeline.blocks import Array, Block, Columns
 from torchlinear.pipeline.dataset import ChunkStream, Dataset
 from torchlinear.store.description import Arrays, Json, StoredModel
@@ -70,7 +71,12 @@ class Encoding(ABC):
     @property
     def num_outputs(self) -> int:
         """How many scores the module gives a token."""
-        return len(self.code.names)
+        return len(self.code.outputs)
+
+    @property
+    def sees_previous_label(self) -> bool:
+        """Whether the module gives a token a row of scores for each previous label."""
+        return False
 
     def to(self, device: torch.device) -> None:  # noqa: B027
         """Take note of the model's device, and move there what is no part of the module."""
@@ -102,8 +108,13 @@ class Encoding(ABC):
         """The module's input, on the CPU, for sequences of these `lengths` [B]: tensors, or a tuple of them."""
 
     def module(self) -> nn.Module:
-        """An untrained module from `collate`'s result to scores [N,K]. Its weights are saved with the model."""
+        """An untrained module from `collate`'s result to scores [N,O]. Its weights are saved with the model."""
         raise TypeError(f"{type(self).__name__} gives no scores, so it needs a generative head")
+
+    def scorer(self) -> nn.Module:
+        """The `module`, giving scores [N,K]: where names have parts, those of its outputs are added up."""
+        sums = self.code.sums()
+        return self.module() if sums is None else SumOfParts(self.module(), sums)
 
     def initialise(self, model: nn.Module, dataset: Dataset) -> None:  # noqa: B027
         """Set what the new model takes from the data before training."""

@@ -46,7 +46,7 @@ class FeatureEncoding(Encoding):
             examples = [example for chunk in stream.first(_USAGE_CHUNKS) for example in chunk.examples]
             opening = Chunk(examples, sequences=True)
             with opening:
-                labels = list(map(settled_labels, examples))
+                labels = [settled_labels(each) if each.allowed else self.code.word_classes(each) for each in examples]
                 self.featurizer.count_usage(opening.inputs, labels, earlier_counts=self.lexicon.word_counts())
 
     def observe(self, chunk: Chunk) -> Columns:

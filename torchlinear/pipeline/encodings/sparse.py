@@ -1,6 +1,7 @@
 """Scores that are linear in named features, and the choice of the pairs of attribute and output that get a weight.
 
-A attributes, K labels, O outputs (K, or (K+1)*K where a feature also sees the previous label), P pairs.
+A attributes, K labels, O outputs (K, or (K+1)*K where a feature also sees the previous label), P pairs. Where labels
+have parts, K counts the parts.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchlinear.kernels.rows import IGNORE
 from torchlinear.models.encoders import Sum
 from torchlinear.models.sparse import SparseFeatures, SparseLinear, count_pairs
 from torchlinear.pipeline.blocks import Array, Columns, previous_labels
@@ -19,7 +21,7 @@ from torchlinear.pipeline.growth import pairs_with_more_labels
 from torchlinear.store.description import Arrays, Json, StoredModel
 from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk
-from torchlinear.text.features import Function
+from torchlinear.text.features import Function, Rows
 from torchlinear.text.labels.code import LabelCode
 from torchlinear.text.lexicon import Lexicon, words_of
 
@@ -36,6 +38,12 @@ class SparseEncoding(FeatureEncoding):
     def __init__(self, options: Options, code: LabelCode, lexicon: Lexicon) -> None:
         super().__init__(options, code, lexicon)
         self.linears: dict[str, SparseLinear] = {}
+        if options.label_parts and self.sees_previous_label:
+            raise ValueError("label_parts cannot go with features of the previous label; pass label_parts=False")
+
+    @property
+    def sees_previous_label(self) -> bool:
+        return self.options.paired or self.featurizer.has_paired
 
     @property
     def num_outputs(self) -> int:
@@ -46,7 +54,7 @@ class SparseEncoding(FeatureEncoding):
         for name in self.featurizer.sizes:
             pairs = self._choose_pairs(name, dataset)
             if pairs is not None and name in self.linears:  # Further training keeps every weight that there was.
-                pairs = torch.cat([pairs, pairs_with_more_labels(self.linears[name], len(self.code.names))])
+                pairs = torch.cat([pairs, pairs_with_more_labels(self.linears[name], len(self.code.outputs))])
             self.linears[name] = self._linear(name, pairs)
 
     def encode(self, chunk: Chunk) -> Columns:
@@ -79,13 +87,13 @@ class SparseEncoding(FeatureEncoding):
         return name == "paired" or self.options.paired
 
     def _outputs_of(self, name: str) -> int:
-        count = len(self.code.names)
+        count = len(self.code.outputs)
         return count * (count + 1) if self._is_paired(name) else count
 
     def _linear(self, name: str, pairs: Tensor | None) -> SparseLinear:
         bias = not self.options.sequences
         return SparseLinear(
-            self.featurizer.sizes[name], len(self.code.names), pairs=pairs, bias=bias, paired=self._is_paired(name)
+            self.featurizer.sizes[name], len(self.code.outputs), pairs=pairs, bias=bias, paired=self._is_paired(name)
         )
 
     def _choose_pairs(self, name: str, dataset: Dataset) -> Tensor | None:
@@ -108,7 +116,8 @@ class SparseEncoding(FeatureEncoding):
         return kept.index_put_(seen[rare].unbind(1), torch.tensor(False)).nonzero()
 
     def _gold_outputs(self, name: str, dataset: Dataset) -> Iterator[tuple[SparseFeatures, Tensor, Tensor | None]]:
-        count = len(self.code.names)
+        count, shared = len(self.code.outputs), self.code.name_parts
+        parts = None if shared is None else _nth_entries(shared)
         for block in dataset.blocks:
             outputs, weights = block.labels.astype(np.int64), block.token_weights
             previous, rows = previous_labels(outputs, block.lengths, count), block.columns[name]
@@ -119,7 +128,9 @@ class SparseEncoding(FeatureEncoding):
                 previous, rows, weights = previous[tokens], rows[tokens], None if weights is None else weights[tokens]
             if self._is_paired(name):
                 outputs += previous * count
-            yield as_features(rows), torch.from_numpy(outputs), None if weights is None else torch.from_numpy(weights)
+            features = as_features(rows)
+            for own in [outputs] if parts is None else (nth[outputs] for nth in parts):
+                yield features, torch.from_numpy(own), None if weights is None else torch.from_numpy(weights)
 
 
 class AmbiguousWordsEncoding(SparseEncoding):
@@ -177,6 +188,14 @@ class RepeatedWordsEncoding(SparseEncoding):
         if not self.options.across_sentences:
             return {"keys": keys}
         return {"keys": np.hstack([keys, np.full_like(keys, -1)]), "earlier": earlier_rows(chunk, keys)}
+
+
+def _nth_entries(rows: Rows) -> Array:
+    """A table whose row n has the nth entry of each of the `rows`, or IGNORE where that has fewer."""
+    sizes = np.diff(rows.offsets)
+    table = np.full((len(sizes), sizes.max()), IGNORE, np.int64)
+    table[np.arange(table.shape[1]) < sizes[:, None]] = rows.indices
+    return table.T
 
 
 def _word_keys(chunk: Chunk) -> Array:

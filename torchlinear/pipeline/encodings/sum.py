@@ -69,6 +69,10 @@ class SumEncoding(Encoding):
     def num_outputs(self) -> int:
         return max(term.num_outputs for term in self._terms)
 
+    @property
+    def sees_previous_label(self) -> bool:
+        return any(term.sees_previous_label for term in self._terms)
+
     def to(self, device: torch.device) -> None:
         for term in self._terms:
             term.to(device)

@@ -18,7 +18,6 @@ CUTS_TOKEN = (
 )
 CROSSES_SENTENCES = "entities that cross the end of a sentence, whose sentences are joined for training"
 HAS_NO_TOKEN = "entities that cover no token, and cannot be learnt"
-NOT_FLAT = "entities that have gaps, or lie in or across a longer one, and are not learnt"
 
 _CHARACTERS_LOOKED_AT = 300_000
 _FEW_CROSSING, _SHARE_CROSSING = 3, 0.005
@@ -134,11 +133,7 @@ def labelled_examples(document: Document, tokenizer: str, notes: Notes | None = 
     file, line = document.origin or ("", 0)
     examples: list[Example] = []
     for (first, last), own in zip(pairwise(breaks), by_sentence):
-        flat = outermost(own)
-        for span in own:
-            if span not in flat:
-                note(NOT_FLAT, own[span])
-        labels = flat_labels(flat, last - first)
+        labels = flat_labels(own, last - first)
         examples.append(
             Example(
                 words[first:last],

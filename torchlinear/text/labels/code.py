@@ -1,19 +1,23 @@
 """What every label code does. K names, S states, L labels, N tokens.
 
 The user reads and writes *labels*. A code writes them as *names*, which are the labels themselves unless the model
-learns them in another form. The model knows only *states*, which number the names.
+learns them in another form. The model knows only *states*, which number the names. An encoding gives a score for each
+of O *outputs*. These are the names, unless those have parts: then a name's score is the sum of its parts' scores.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchlinear.text.chunks import Chunk
-from torchlinear.text.features.rows import Rows
+from torchlinear.text.examples import Example
+from torchlinear.text.features.rows import Rows, rows_from_lengths
 
 MAX_LABELS = 100_000
 MAX_TRANSITIONS = 1 << 26
@@ -28,9 +32,13 @@ class LabelCode(ABC):
 
     Attributes:
         data_scheme: the span scheme of the user's labels, or None if they are not spans.
+        parts_of: gives the parts of a name, if names share weights through their parts.
+        renumbered: if `finish` merged some states, the new number of each that `learn` gave.
     """
 
     data_scheme: str | None = None
+    parts_of: Callable[[str], Sequence[str]] | None = None
+    renumbered: NDArray[np.int32] | None = None
 
     def __init__(self, names: Sequence[str], order: int) -> None:
         self.order = order
@@ -47,6 +55,33 @@ class LabelCode(ABC):
     def state_names(self) -> list[str]:
         """The name of each of the S states."""
         return self.names
+
+    @property
+    def outputs(self) -> list[str]:
+        """The name of each of the O outputs. Further training only adds to the end of it."""
+        return self.names if self.parts_of is None else _parts(self.parts_of, tuple(self.names))[0]
+
+    @property
+    def name_parts(self) -> Rows | None:
+        """The outputs of each name, as K rows; None if the outputs are the names."""
+        return None if self.parts_of is None else _parts(self.parts_of, tuple(self.names))[1]
+
+    def outputs_of(self, number: int) -> list[int]:
+        """The outputs whose scores add up to that of the name of this number."""
+        return [number] if (rows := self.name_parts) is None else list(map(int, rows[number : number + 1].indices))
+
+    def sums(self) -> NDArray[np.float32] | None:
+        """The table [O,K] that takes the scores of the outputs to those of the names, if they differ."""
+        if (rows := self.name_parts) is None:
+            return None
+        table = np.zeros((rows.num_attributes, len(rows)), np.float32)
+        np.add.at(table, (rows.indices, np.arange(len(rows)).repeat(np.diff(rows.offsets))), 1)
+        return table
+
+    def word_classes(self, example: Example) -> Sequence[str]:
+        """For each token of a labelled sentence, what is counted towards the usual labels of its word."""
+        labels: Sequence[str] = example.label
+        return labels
 
     def number(self, names: Iterable[str]) -> NDArray[np.int32]:
         """The number of each name. New names are added, in the order in which they come."""
@@ -71,6 +106,16 @@ class LabelCode(ABC):
     @abstractmethod
     def decode(self, states: list[int], chunk: Chunk) -> list[Any]:
         """The answer for each example, from the state of each token [N]."""
+
+
+@lru_cache(maxsize=8)
+def _parts(parts_of: Callable[[str], Sequence[str]], names: tuple[str, ...]) -> tuple[list[str], Rows]:
+    own = list(map(parts_of, names))
+    numbers = {part: number for number, part in enumerate(dict.fromkeys(chain.from_iterable(own)))}
+    if len(numbers) * len(names) > 2 * MAX_TRANSITIONS:
+        raise ValueError(f"{len(names):,} labels with {len(numbers):,} parts are too many; check the labels")
+    indices = np.array([numbers[part] for part in chain.from_iterable(own)], np.int32)
+    return list(numbers), rows_from_lengths(list(map(len, own)), indices, None, len(numbers))
 
 
 def check_label_count(count: int, order: int) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from torchlinear.text.examples import Parts
 from torchlinear.text.labels.windows import Span
 
 Floats = NDArray[np.floating]
@@ -18,6 +19,20 @@ class Entity(NamedTuple):
     end: int
     type: str
     probability: float
+
+    @property
+    def parts(self) -> Parts:
+        """The (start, end) of each part if it has gaps, and otherwise empty."""
+        return ()
+
+
+class EntityWithGaps(Entity):
+    """An entity of which only the `parts` are in it. They are no fifth field, so that all entities unpack alike."""
+
+    parts: Parts = ()
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, parts={self.parts})"
 
 
 class Posterior(Protocol):

@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 
 from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
+from torchlinear.text.documents.notes import Notes
 from torchlinear.text.errors import InputError, quote
 from torchlinear.text.examples import UNTYPED, TokenSpan
 from torchlinear.text.labels.code import LabelCode
 from torchlinear.text.labels.entities import entities_of
 from torchlinear.text.labels.posterior import Entity, Floats, PathPosterior
+
+NOT_FLAT = "entities that have gaps, or lie in or across a longer one, and are not learnt without nested=True"
 
 
 class Tags(LabelCode):
@@ -28,7 +31,7 @@ class Tags(LabelCode):
         super().__init__(names, order)
         self.data_scheme = data_scheme
         self.copies: int | list[int] = copies
-        self._counts = schemes.SpanCounts()
+        self._counts, self._notes = schemes.SpanCounts(), Notes()
 
     @property
     def scheme(self) -> str | None:
@@ -48,6 +51,9 @@ class Tags(LabelCode):
         names = []
         for index, example in enumerate(chunk.examples):
             spelled = self._counts.add(example.label, partial(chunk.error, "", index))
+            for span in example.spans or ():
+                if len(span.parts) > 1 or (span.start, span.end, span.type) not in spelled:
+                    self._notes.add(NOT_FLAT, place_of(span, chunk, index))
             names.append(self._gold_names(example.label, spelled))
         return self.number(chain.from_iterable(names)), None
 
@@ -57,7 +63,7 @@ class Tags(LabelCode):
             self.data_scheme = self._new_data_scheme(self._counts.scheme())
         if self.scheme is not None:
             self._counts.notify_plain()
-        self._counts = schemes.SpanCounts()
+        self._tell()
 
     def split_states(self, copies: list[int]) -> None:
         """Let so many states in a row stand for each name, as an HMM's histories that end in it do."""
@@ -127,6 +133,11 @@ class Tags(LabelCode):
             for first, row in zip(chunk.offsets, self.spans(posterior.best(), chunk))
         ]
 
+    def _tell(self) -> None:
+        """Give the notes on the training data, and forget its counts."""
+        self._notes.tell()
+        self._counts, self._notes = schemes.SpanCounts(), Notes()
+
     def _gold_names(self, labels: Sequence[str], spelled: dict[schemes.Span, schemes.Spelling]) -> Sequence[str]:
         return labels
 
@@ -154,6 +165,23 @@ class Tags(LabelCode):
 
     def _states_written_as(self, labels: set[str]) -> NDArray[np.bool_]:
         return np.array([name in labels for name in self.state_names])
+
+
+class PlainTags(Tags):
+    """Names that are never read as spans, though a part of them may look like a span label."""
+
+    def _new_data_scheme(self, detected: str | None) -> None:
+        return None
+
+
+def place_of(span: TokenSpan, chunk: Chunk, index: int) -> str:
+    """The words of an entity of `chunk.examples[index]`, and where they are."""
+    example = chunk.examples[index]
+    tokens = example.input[span.start : span.end]
+    words = quote(" ".join(str(token[0] if isinstance(token, tuple) and token else token) for token in tokens))
+    if example.offsets:
+        return f"{words} at offset {example.offsets[span.start][0]} of {example.origin() or 'its document'}"
+    return f"{words} at {chunk.error('', index, span.start).place}"
 
 
 def _token_span(start: int, end: int, kind: str) -> TokenSpan:
