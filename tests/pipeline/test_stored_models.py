@@ -18,6 +18,14 @@ from torchlinear.store import model_file
 FOLDER = Path(__file__).parent / "stored"
 SENTENCES = [["Ada", "Lee", "met", "Bo"], ["Bo", "left", "Oslo"], ["met", "in", "Rome"]]
 LABELS = [["B-PER", "I-PER", "O", "B-PER"], ["B-PER", "O", "B-LOC"], ["O", "O", "B-LOC"]]
+OTHER_LABELS = {
+    "nested": [["B-PER|B-PER", "I-PER", "G-PER", "I-PER"], ["B-PER", "O", "B-LOC"], ["B-LOC", "I-LOC", "I-LOC|B-LOC"]],
+    "parts": [
+        ["N|n|Case=Nom", "N|n|_", "V|v|_", "N|n|Case=Acc"],
+        ["N|n|Case=Nom", "V|v|_", "N|l|Case=Acc"],
+        ["V|v|_"] * 3,
+    ],
+}
 UNSEEN = [["Bo", "Lee", "met", "Éva"], ["in", "Bergen"]]
 
 
@@ -36,6 +44,8 @@ CASES = {
     "second-order": lambda: tl.Tagger(features=tl.Template("U:%x[0,0]\nB1:%x[-1,0]\nB"), order=2, scheme="bioes"),
     "hashed": lambda: tl.Tagger(features="word", gazetteers={"towns": ["Oslo", "Bergen"]}, hash_size=32, pairs="all"),
     "function": lambda: tl.Tagger("memm", features=shortness, beam=2),
+    "nested": lambda: tl.Tagger(features="word"),
+    "parts": lambda: tl.Tagger(features="word", label_parts=True),
     **{f"classifier-{kind}": lambda kind=kind: tl.Classifier(kind) for kind in tl.Classifier.KINDS},
     "reference": lambda: tl.Classifier(reference="B-PER", pairs="seen"),
     "joint": lambda: tl.Classifier(joint_features=ending),
@@ -104,7 +114,7 @@ def store_missing():
     for name in [name for name in CASES if name not in stored]:
         model = CASES[name]()
         examples = [" ".join(sentence) for sentence in SENTENCES], [labels[-1] for labels in LABELS]
-        data = (SENTENCES, LABELS) if isinstance(model, tl.Tagger) else examples
+        data = (SENTENCES, OTHER_LABELS.get(name, LABELS)) if isinstance(model, tl.Tagger) else examples
         model.fit(*data, trainer=tl.Trainer(run_dir=None, max_iter=5)).save(FOLDER / f"{name}.safetensors")
         stored[name] = [(label, round(probability, 6)) for label, probability in predictions(model)]
     record.write_text("{\n" + ",\n".join(f'"{name}": {json.dumps(rows)}' for name, rows in stored.items()) + "\n}\n")

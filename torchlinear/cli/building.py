@@ -13,6 +13,7 @@ import torch
 
 import torchlinear as tl
 from torchlinear.pipeline.classifier import Classifier
+from torchlinear.pipeline.kinds import TAGGERS
 from torchlinear.pipeline.tagger import Tagger
 from torchlinear.text.datasets.catalogue import GAZETTEERS
 from torchlinear.text.datasets.loading import gazetteer
@@ -79,6 +80,8 @@ class ModelChoice:
             options["features"] = "lines"  # These kinds would otherwise take each line for a word.
         if self.gazetteers:
             options["gazetteers"] = [_read_gazetteer(source) for source in self.gazetteers]
+        if corpus.schema.joined is not None:
+            options = _for_joined_labels(options, corpus.schema, self._kind or "crf")
         if corpus.sequences:
             return Tagger(self._kind or "crf", **options)
         return Classifier(self._kind or "maxent", **options)
@@ -86,6 +89,15 @@ class ModelChoice:
     @property
     def _kind(self) -> str | None:
         return self.kind and self.kind.lower().replace("-", "_")
+
+
+def _for_joined_labels(options: dict[str, Any], schema: Schema, kind: str) -> dict[str, Any]:
+    """The options, with what several label columns imply."""
+    if not schema.layers:
+        return {"label_parts": True, **options} if "label_parts" in TAGGERS[kind].defaults else options
+    if options.get("nested") is False:
+        raise ValueError("the file has several layers of labels; for a model that is not nested, give --label-column")
+    return options | {"nested": True}
 
 
 def _read_gazetteer(source: str) -> Gazetteer:

@@ -1,7 +1,9 @@
 """`torchlinear evaluate`: scores of a model on a corpus, or of a file that has gold and predicted columns."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +15,9 @@ from torchlinear.cli.options import READING, option
 from torchlinear.cli.terminal import percent
 from torchlinear.text.errors import quote
 from torchlinear.text.examples import Example
-from torchlinear.text.readers import Corpus, read
+from torchlinear.text.labels.layers import are_layers, layers_of
+from torchlinear.text.labels.parts import with_part_scores
+from torchlinear.text.readers import Corpus, Schema, joined, read
 from torchlinear.text.readers.corpus import LABEL_NAMES, Request, fold_name
 from torchlinear.text.readers.formats import guess_format
 from torchlinear.text.readers.lines import TextFile
@@ -24,6 +28,7 @@ if TYPE_CHECKING:
     from torchlinear.text.metrics import Report, Scores
 
 CONFUSIONS_SHOWN = 10
+_SENTENCES_LOOKED_AT = 500
 
 Wrong = list[tuple[Example, Any]]  # Examples, each with the wrong answer that it got.
 
@@ -116,7 +121,14 @@ def _write_page(path: Path, title: str, report: "Report", wrong: Wrong) -> None:
 
 
 def _scheme(corpus: Corpus, flag: str) -> str | None:
-    return flag if corpus.sequences and flag != "none" else None
+    has_parts = corpus.schema.joined and not corpus.schema.layers
+    return flag if corpus.sequences and flag != "none" and not has_parts else None
+
+
+def _with_named_parts(report: "Report", schema: Schema) -> "Report":
+    if schema.joined is None or schema.layers:
+        return report
+    return with_part_scores(report, [schema.names[at] if schema.names else f"column {at}" for at in schema.joined])
 
 
 def _score_model(
@@ -125,10 +137,11 @@ def _score_model(
     from torchlinear.runtime.prediction import prepare_all, score
 
     chunks = prepare_all(model.parts, sources.examples_of(corpus))
-    report = score(model.parts, chunks, scheme=scheme, strict=strict, wrong=wrong)
+    report = score(model.parts, chunks, scheme=scheme, strict=strict, layers=bool(corpus.schema.layers), wrong=wrong)
+    report = _with_named_parts(report, corpus.schema)
     known = set(map(str, model.labels))
     strange = Counter({label: scores.gold for label, scores in report.by_label.items() if label not in known})
-    if strange.total() > report.tokens / 20 and not report.of_characters:
+    if strange.total() > report.tokens / 20 and not (report.of_characters or report.of_layers):
         terminal.note(
             f"{corpus.file.name}: {strange.total():,} of {report.tokens:,} gold labels are not among the model's, "
             f"such as {quote(strange.most_common(1)[0][0])}; is the label column right?"
@@ -158,18 +171,42 @@ def _open_scored(
         gold = "upos" if probe.schema.format == "conllu" else next((n for n in names if n in LABEL_NAMES), -2)
     if predicted is None:
         predicted = "predicted" if "predicted" in names else -1
+    if format.startswith("conll") and "," in str(gold) and fold_name(str(gold)) not in names:
+        word, *rest = options.split_columns(str(gold)) or [gold]
+        corpus = read(file, word_column=word, feature_columns=rest, label_column=predicted, **shared)
+        return _JoinedGold(corpus, read(file, labelled=False, word_column=0, label_column=gold, **shared).schema)
     if probe.sequences:
         return read(file, word_column=gold, feature_columns=(), label_column=predicted, **shared)
     return read(file, feature_columns=[gold], text_columns=[gold], label_column=predicted, **shared)
 
 
+class _JoinedGold(Corpus):
+    """A scored file whose inputs, the gold labels, take the columns that `gold` joins."""
+
+    sequences = True
+
+    def __init__(self, corpus: Corpus, gold: Schema) -> None:
+        self._corpus, self.file = corpus, corpus.file
+        self.schema = replace(corpus.schema, joined=gold.joined, layers=gold.layers)
+
+    def records(self) -> Iterator[Example]:
+        for record in self._corpus.records():
+            yield record._replace(input=record.input and joined.join(list(zip(*record.input)), self.schema))
+
+
 def _score_columns(corpus: Corpus, scheme: str | None, strict: bool, wrong: Wrong | None) -> "Report":
     from torchlinear.text.chunks import Chunk
+    from torchlinear.text.documents.scores import LayerScorer
     from torchlinear.text.metrics import Scorer
 
-    scorer = Scorer(scheme=scheme, strict=strict)
+    records = sources.examples_of(corpus)
+    opening = list(islice(records, _SENTENCES_LOOKED_AT))
+    layered = corpus.schema.layers or (corpus.sequences and _have_layers(record.input for record in opening))
+    if corpus.sequences and not layered and _have_layers(record.label for record in opening):
+        raise ValueError(f"{corpus.file.name}: the predictions have layers; name the gold ones, as --label-column 1,2")
+    scorer = LayerScorer() if layered and scheme else Scorer(scheme=scheme, strict=strict)
     gold_labels, predicted_labels = set[str](), set[str]()
-    for number, record in enumerate(sources.examples_of(corpus)):
+    for number, record in enumerate(chain(opening, records)):
         gold, predicted = (record.input, record.label) if corpus.sequences else ([record.input], [record.label])
         gold_labels.update(gold)
         predicted_labels.update(predicted)
@@ -184,7 +221,11 @@ def _score_columns(corpus: Corpus, scheme: str | None, strict: bool, wrong: Wron
             f"{corpus.file.name}: columns {corpus.schema.inputs[0]} and {corpus.schema.label} have few labels in "
             "common, so they cannot be gold and predicted; give --label-column and --predicted-column, or a model"
         )
-    return scorer.report()
+    return _with_named_parts(scorer.report(), corpus.schema)
+
+
+def _have_layers(sentences: Iterable[list[str]]) -> bool:
+    return are_layers(layers_of(label for labels in sentences for label in (*labels, "O")))
 
 
 def _with_words(corpus: Corpus, wrong: Wrong, layout: Mapping[str, Any]) -> Wrong:
@@ -219,6 +260,8 @@ def _show(report: "Report", unit: str) -> None:
         )
         terminal.show_table("Spans", ["type", *header], rows(report.by_type) + rows(report.totals()))
         terminal.show_table("The same by token", ["type", *header], rows(report.tokens_by_type))
+    if report.by_part:
+        terminal.show_table("Parts", ["part", *header], rows(report.by_part))
     means = [] if unit == "tokens" else [["macro mean", *map(percent, report.macro().values()), "", ""]]
     terminal.show_table(unit.capitalize(), ["label", *header], rows(report.by_label) + means)
     if report.confusions:

@@ -34,7 +34,12 @@ WordColumn = Annotated[
 ]
 LabelColumn = Annotated[
     str | None,
-    option("--label-column", panel=READING, metavar="C", help="The gold labels. Default: the last, or upos."),
+    option(
+        "--label-column",
+        panel=READING,
+        metavar="C[,C]",
+        help="The gold labels; several for layers or parts, as in upos,feats. Default: the last, or upos.",
+    ),
 ]
 SentenceColumn = Annotated[
     str | None,

@@ -164,7 +164,7 @@ def describe(schema: Schema) -> str:
     if schema.sentence is not None:
         roles["sentence numbers"] = [schema.sentence]
     if schema.label is not None:
-        roles["labels"] = [schema.label]
+        roles["layers of labels" if schema.layers else "labels"] = list(schema.labels)
     parts = "; ".join(f"{role} in {listed(columns)}" for role, columns in roles.items())
     return f"{schema.format}: {parts}" if parts else schema.format
 

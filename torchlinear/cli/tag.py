@@ -199,5 +199,6 @@ class _Writer:
 
 
 def _entity(entity: Any, words: Sequence[str] | None) -> dict[str, Any]:
-    text = {} if words is None else {"text": " ".join(words[entity.start : entity.end])}
+    text: dict[str, Any] = {} if words is None else {"text": " ".join(words[entity.start : entity.end])}
+    text |= {"parts": list(map(list, entity.parts))} if entity.parts else {}
     return {"start": entity.start, "end": entity.end, "type": entity.type, **text, "probability": entity.probability}

@@ -1,4 +1,4 @@
-"""Encoders that need no sparse kernel: the sum of several, the sum of a label's parts, and the linear score of joint features f(x, c)."""
+"""Encoders that need no sparse kernel: sums of encoders and of labels' parts, and joint features f(x, c)."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -20,7 +20,7 @@ def with_label_code(options: Options, stream: ChunkStream, solver: Solver | None
         return _with_label_type(options, stream)
     own = kind_of(options).defaults
     is_open = options.scheme is None and not options.tag_dictionary and not options.label_parts
-    if "nested" in own and options.nested is None and is_open and _is_nested(stream):
+    if "nested" in own and options.nested is None and is_open and _is_nested(options, stream):
         options = options.replace(nested=True, constraints=True)
     if not options.nested:
         return _with_scheme(options, stream)
@@ -40,13 +40,15 @@ def _with_label_type(options: Options, stream: ChunkStream) -> Options:
     return options.replace(label_type=None if isinstance(first, str) else type(first).__name__)
 
 
-def _is_nested(stream: ChunkStream) -> bool:
+def _is_nested(options: Options, stream: ChunkStream) -> bool:
     if any(example.spans is not None for chunk in stream.first(1) for example in chunk.examples):
         sentences = (example.spans or () for chunk in stream.first(_DOCUMENT_CHUNKS) for example in chunk.examples)
         return any(len(outermost(spans)) < len(spans) for spans in sentences)
     labels = [label for chunk in stream.first(1) for example in chunk.examples for label in (*example.label, "O")]
-    is_joined = SEPARATOR in "".join(labels)
-    return is_joined and stream.has_words() and layers.are_layers(layers.layers_of(labels))
+    if SEPARATOR not in "".join(labels) or not stream.has_words():
+        return False
+    # With features of the user's choice, a label such as B-NP|B-PER stays one label.
+    return layers.has_span_labels(labels) if options.scheme_for_words else layers.are_layers(layers.layers_of(labels))
 
 
 def _with_scheme(options: Options, stream: ChunkStream) -> Options:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk, cut
 from torchlinear.text.documents.alignment import split_documents
-from torchlinear.text.documents.scores import DocumentScorer
+from torchlinear.text.documents.scores import DocumentScorer, LayerScorer
 from torchlinear.text.errors import InputError
 from torchlinear.text.examples import Example
 from torchlinear.text.labels import nested, parts
@@ -115,13 +115,19 @@ def score(
     *,
     scheme: str | None,
     strict: bool = False,
+    layers: bool = False,
     wrong: list[tuple[Example, Any]] | None = None,
 ) -> Report:
     """Compare the model's answers with the examples' labels, or with the entities of the documents that they are from.
 
     `scheme` and `strict` are those of `Scorer`. Each example with a wrong answer is added to `wrong`, with that answer.
+    `layers` says that the gold labels may have several, as a nested model's always may.
     """
-    labels, entities = Scorer(scheme=scheme, strict=strict), DocumentScorer()
+    has_parts = model.options.label_parts and not model.options.nested
+    labels: Scorer | LayerScorer = Scorer(scheme=None if has_parts else scheme, strict=strict)
+    if scheme is not None and (layers or model.options.nested):
+        labels = LayerScorer()
+    entities = DocumentScorer()
     kinds: set[bool] = set()
     for prepared in chunks:
         chunk, answers = prepared.chunk, list[Any]()
@@ -142,7 +148,9 @@ def score(
         if wrong is not None:
             pairs = zip(chunk.examples, answers)
             wrong += [(example, answer) for example, answer in pairs if answer != (example.document or example.label)]
-    return entities.report() if True in kinds else labels.report()
+    if True in kinds:
+        return entities.report()
+    return parts.with_part_scores(labels.report()) if has_parts else labels.report()
 
 
 def _unknown(model: Trained, chunk: Chunk) -> list[list[bool]]:
@@ -158,7 +166,8 @@ def main_scores(model: Trained, report: Report) -> dict[str, Any]:
     """What `evaluate` gives of a report."""
     names = ["accuracy", "unknown_accuracy"] if model.options.sequences else ["accuracy"]
     names += ["precision", "recall", "f1", "scheme"] if report.scheme else []
-    return {name: getattr(report, name) for name in names}
+    by_part = {"by_part": report.as_dict()["by_part"]} if report.by_part else {}
+    return {name: getattr(report, name) for name in names} | by_part
 
 
 def check_nbest(k: object) -> None:

@@ -72,6 +72,8 @@ class Report:
         with_gaps: scores of only those entities that have gaps, each taken whole.
         parts: where some entities have gaps, scores of all entities taken apart, so that each part counts by itself.
         of_characters: whether spans were compared by their offsets in documents, and not by their tokens' labels.
+        of_layers: whether spans were read from labels with several layers.
+        by_part: for labels with parts, token scores for each part.
     """
 
     tokens: int
@@ -89,6 +91,8 @@ class Report:
     parts: Scores | None = None
     of_characters: bool = False
     tokens_by_type: dict[str, Scores] = field(default_factory=dict)
+    of_layers: bool = False
+    by_part: dict[str, Scores] = field(default_factory=dict)
 
     @property
     def precision(self) -> float | None:
@@ -140,6 +144,8 @@ class Report:
             result |= {"scheme": self.scheme, "strict": self.strict}
         if self.with_gaps is not None and self.parts is not None:
             result |= {"with_gaps": self.with_gaps.as_dict(), "parts": self.parts.as_dict()}
+        if self.by_part:
+            result["by_part"] = {part: scores.as_dict() for part, scores in self.by_part.items()}
         if details:
             result["by_label"] = {label: scores.as_dict() for label, scores in self.by_label.items()}
             result["by_type"] = {kind: scores.as_dict() for kind, scores in self.by_type.items()}

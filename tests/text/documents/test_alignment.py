@@ -48,7 +48,7 @@ def test_examples_have_every_span_and_the_labels_of_the_outermost():
     assert first.label == ["O", "O", "O", "B-CELL", "I-CELL", "O"]
     assert first.spans == [(((1, 2), (4, 5)), "CELL"), (((3, 5),), "CELL"), (((3, 4),), "SHAPE")]
     assert (second.label, second.spans, second.offsets) == (["B-PER"], [(((0, 1),), "PER")], [(24, 27)])
-    assert notes.counts == {alignment.NOT_FLAT: 2}
+    assert not notes.counts
     back = [found for e in (first, second) for found in mentions(CELLS, e, [(span, None) for span in e.spans])]
     assert keyed(Document(CELLS, back)).keys() == keyed(document).keys()
 

@@ -174,8 +174,10 @@ def test_filling_a_column_changes_nothing_else():
 
 
 def test_a_second_layer_of_labels_gets_a_notice():
+    with pytest.warns(ReadingNotice, match="columns 1, 2 are taken as layers"):
+        assert read(FILES / "two-layers.tsv").labels[1] == ["O", "O", "B-LOC", "I-LOC|B-LOC", "O", "O"]
     with pytest.warns(ReadingNotice, match="column 1 holds span labels but is read as a feature"):
-        read(FILES / "two-layers.tsv")
+        read(FILES / "two-layers.tsv", label_column=2)
     warnings.simplefilter("error")
     read(FILES / "two-layers.tsv", feature_columns=[1])
 

@@ -14,6 +14,7 @@ from torchlinear.text.documents.highlighting import highlight
 from torchlinear.text.documents.scores import Key, keyed
 from torchlinear.text.documents.tokenizer import is_blank
 from torchlinear.text.examples import UNTYPED, Example, TokenSpan
+from torchlinear.text.labels.layers import spans_of
 from torchlinear.text.metrics import Report
 
 KINDS = {
@@ -85,6 +86,8 @@ def mistakes_of(wrong: Iterable[tuple[Example, Any]], report: Report) -> Mistake
     mistakes = Mistakes()
 
     def spans(labels: Sequence[str]) -> list[TokenSpan]:
+        if report.of_layers:
+            return spans_of(labels)
         if report.scheme is None:
             return [TokenSpan(((token, token + 1),), label) for token, label in enumerate(labels)]
         found = schemes.spans(labels, report.scheme, strict=report.strict, ignore_plain=True)

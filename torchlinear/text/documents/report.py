@@ -17,7 +17,7 @@ def report_page(title: str, report: Report, mistakes: Mistakes) -> str:
 def _scores(report: Report, mistakes: Mistakes) -> Iterator[str]:
     if report.spans is None:
         yield f"<p><b>Accuracy {report.accuracy:.2%}</b> on {report.tokens:,} labels.</p>\n"
-        rows = list(report.by_label.items())
+        rows = [*report.by_part.items(), *report.by_label.items()]
     else:
         spans = report.spans
         yield f"<p><b>F1 {spans.f1:.2%}</b>, precision {spans.precision:.2%} and recall {spans.recall:.2%} "

@@ -8,6 +8,7 @@ from torchlinear.text.documents.alignment import flat_labels, mentions
 from torchlinear.text.documents.document import Document, Mention
 from torchlinear.text.documents.tokenizer import is_blank
 from torchlinear.text.examples import Example, Parts, TokenSpan
+from torchlinear.text.labels.layers import spans_of
 from torchlinear.text.metrics import Report, Scorer, Scores
 
 Key = tuple[Parts, str]  # An entity's parts, over characters or over tokens, and its type.
@@ -74,6 +75,10 @@ class EntityScorer:
         """All entities taken apart, so that each part counts by itself; None if none has gaps."""
         return Scores(*self._parts) if any(self._with_gaps) else None
 
+    def added_to(self, report: Report) -> Report:
+        """A report on the tokens, with these scores of the entities."""
+        return replace(report, spans=self.total, by_type=self.by_type, with_gaps=self.with_gaps, parts=self.parts)
+
 
 class DocumentScorer:
     """Scores the sentences of documents: entities by their characters, and tokens by their BIO labels."""
@@ -91,12 +96,28 @@ class DocumentScorer:
 
     def report(self) -> Report:
         """The scores of all that has been added."""
-        entities = self._entities
-        return replace(
-            self._labels.report(),
-            spans=entities.total,
-            by_type=entities.by_type,
-            with_gaps=entities.with_gaps,
-            parts=entities.parts,
-            of_characters=True,
-        )
+        return replace(self._entities.added_to(self._labels.report()), of_characters=True)
+
+
+class LayerScorer:
+    """Scores sentences whose labels have layers: entities in whichever layer they are, and tokens as for documents."""
+
+    def __init__(self) -> None:
+        self._entities, self._labels = EntityScorer(), Scorer(scheme="bio")
+
+    def add(
+        self,
+        gold: Sequence[str],
+        predicted: Sequence[str],
+        unknown: Sequence[bool] | None = None,
+        *,
+        example: Example | None = None,
+    ) -> None:
+        """Count one sentence, as `Scorer.add` does."""
+        wanted, given = spans_of(gold), spans_of(predicted)
+        self._entities.add(wanted, given)
+        self._labels.add(flat_labels(wanted, len(gold)), flat_labels(given, len(predicted)), unknown, example=example)
+
+    def report(self) -> Report:
+        """The scores of all that has been added."""
+        return replace(self._entities.added_to(self._labels.report()), of_layers=True)

@@ -56,11 +56,10 @@ def are_layers(columns: Sequence[Sequence[str]]) -> bool:
 
 
 def _go_together(first: list[TokenSpan], second: list[TokenSpan]) -> bool:
-    repeated = {span.parts for span in first} & {span.parts for span in second}
-    if 5 * len(repeated) > min(len(first), len(second)):
-        return False
-    types = {span.type for span in first}
+    types, few = {span.type for span in first}, min(len(first), len(second)) / 5
     if types & {span.type for span in second}:
-        return True
+        return len(set(first) & set(second)) <= few
     covered = {token for span in first for token in range(span.start, span.end)}
-    return "NP" not in types and all(covered.issuperset(range(span.start, span.end)) for span in second)
+    lie_inside = all(covered.issuperset(range(span.start, span.end)) for span in second)
+    repeated = {span.parts for span in first} & {span.parts for span in second}
+    return lie_inside and len(repeated) <= few and "NP" not in types

@@ -28,7 +28,9 @@ from torchlinear.text.labels.windows import Span
 MAX_STATES = 512
 # For a model whose work grows faster with the states: one of order 2, or with features of the previous label.
 MAX_COSTLY_STATES = 64
-CROSSES = "entities that begin inside another and end after it, or differ from it only in their gaps, and are not learnt"
+CROSSES = (
+    "entities that begin inside another and end after it, or differ from it only in their gaps, and are not learnt"
+)
 
 Nesting = tuple[str, ...]  # The types of an entity and of those around it, outermost first.
 

@@ -1,9 +1,14 @@
 """Labels that are made of parts, such as NOUN|Case=Nom|Number=Sing."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torchlinear.text.metrics import Report, Scores
 
 SEPARATOR = "|"
+KEYED_COLUMNS = ("feats", "misc")  # The columns of CoNLL-U whose cells are like Case=Nom|Number=Sing.
+_ALL_KEYS = "all keys"
 
 
 def values_of(label: str) -> dict[str, str]:
@@ -24,12 +29,20 @@ def parts_of(label: str) -> list[str]:
     return list(dict.fromkeys([*parts, label]))
 
 
-def count_parts(pairs: Iterable[tuple[str, str, int]]) -> dict[str, tuple[int, int, int]]:
-    """For each key, how many values were correct, predicted and gold, from the count of each (gold, predicted)."""
+def with_part_scores(report: Report, columns: Sequence[str] = ()) -> Report:
+    """The report with `by_part`. Parts that have no key are named after the label's `columns`, if given."""
+    bare = [name for name in columns if name.casefold() not in KEYED_COLUMNS]
+    keyed = [name for name in columns if name not in bare]
+    names = {str(number): name for number, name in enumerate(bare, 1)} | {_ALL_KEYS: ",".join(keyed) or _ALL_KEYS}
+    pairs = {(label, label): scores.correct for label, scores in report.by_label.items()} | report.confusions
+    values = {label: values_of(label) for label in report.by_label}
+    if not all(key.isdecimal() for own in values.values() for key in own):
+        for own in values.values():
+            own[_ALL_KEYS] = SEPARATOR.join(sorted(part for key, part in own.items() if not key.isdecimal()))
     correct, given, wanted = Counter[str](), Counter[str](), Counter[str]()
-    for gold, predicted, count in pairs:
-        first, second = values_of(gold), values_of(predicted)
-        wanted.update(dict.fromkeys(first, count))
-        given.update(dict.fromkeys(second, count))
-        correct.update({key: count for key, _ in first.items() & second.items()})
-    return {key: (correct[key], given[key], wanted[key]) for key in sorted(wanted | given)}
+    for (gold, predicted), count in pairs.items():
+        wanted.update(dict.fromkeys(values[gold], count))
+        given.update(dict.fromkeys(values[predicted], count))
+        correct.update({key: count for key, _ in values[gold].items() & values[predicted].items()})
+    keys = sorted(wanted | given, key=lambda key: (not key.isdecimal(), key != _ALL_KEYS, key))
+    return replace(report, by_part={names.get(key, key): Scores(correct[key], given[key], wanted[key]) for key in keys})

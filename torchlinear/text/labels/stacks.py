@@ -7,12 +7,12 @@ for a token in a gap:
     B-ORG|B-LOC  I-ORG|E-LOC  G-ORG  G-ORG|B-ORG  I-ORG|I-ORG  E-ORG|E-ORG
 
 A stack may follow another if it continues exactly the entities that the other leaves open. So every path spells a set
-of entities. Corro (2024) showed that an automaton over tags can do this for gaps. His tags mark the pieces of a group of
-mentions; here each entity keeps its own tag, so that gaps and nesting go together.
+of entities. Corro (2024) showed that an automaton over tags can do this for gaps. His tags mark the pieces of a group
+of mentions; here each entity keeps its own tag, so that gaps and nesting go together.
 
-Two entities over the same tokens could be stacked in either order. To leave each set one path, the type that sorts first
-goes outside. An inner entity that begins with its parent and does not sort after it is *tied*, which is written I=LOC,
-and must end before the parent.
+Two entities over the same tokens could be stacked in either order. To leave each set one path, the type that sorts
+first goes outside. An inner entity that begins with its parent and does not sort after it is *tied*, which is written
+I=LOC, and must end before the parent.
 """
 
 import re

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.examples import Example
+from torchlinear.text.readers import joined
 from torchlinear.text.readers.corpus import (
     Corpus,
     Request,
@@ -20,7 +21,6 @@ from torchlinear.text.readers.corpus import (
 )
 from torchlinear.text.readers.grid import DOCUMENT_START, METADATA, SPAN_LABEL, split_blanks
 from torchlinear.text.readers.lines import TextFile
-from torchlinear.text.readers.roles import choose_columns
 from torchlinear.text.readers.sample import CONLLU_ID, Sample
 
 _Cells = tuple[Sequence[int], Sequence[Sequence[str]]]  # Which lines of a sentence hold tokens, and their columns.
@@ -36,7 +36,7 @@ class ColumnCorpus(Corpus):
         self.file = file
         self._labelled = request.labelled
         sample = Sample(file, request, conllu=conllu)
-        self.schema = choose_columns(sample, request) if sample.width else Schema("conll")
+        self.schema = joined.choose_joined_columns(sample, request) if sample.width else Schema("conll")
         self._grid, self._header, self._key_columns = sample.grid, sample.header, sample.key_columns
         self._has_ids = sample.has_ids
         self._last_cells = set(sample.cells(sample.grid.width - 1))
@@ -44,7 +44,7 @@ class ColumnCorpus(Corpus):
         self._numbered = sample.has_ids or (0 not in self.schema.inputs and "".join(sample.cells(0)).isdecimal())
 
     def records(self) -> Iterator[Example]:
-        inputs, label = self.schema.inputs, self.schema.label if self._labelled else None
+        inputs, gold = self.schema.inputs, self.schema.labels if self._labelled else ()
         position = step = 0  # Sentences are counted once a line has opened a document.
         for line, lines in self._paragraphs() if self.schema.sentence is None else self._runs(self.schema.sentence):
             rows, columns = self._split_at_once(lines) or self._split_each_line(line, lines)
@@ -54,12 +54,14 @@ class ColumnCorpus(Corpus):
                 yield Example(None, None, line, lines, file=self.file.name)
                 continue
             columns = [*columns, *(list(map(column.read, columns[column.source])) for column in self._key_columns)]
-            for column, role in ((inputs[0], "word"), (label, "label")):
-                if column is not None and "" in columns[column]:
+            for column, role in ((inputs[0], "word"), *((column, "label") for column in gold)):
+                if "" in columns[column]:
                     row = rows[columns[column].index("")]
                     raise self.file.error(line + row, f"the {role} (column {column}) is empty")
             tokens = columns[inputs[0]] if len(inputs) == 1 else zip(*[columns[column] for column in inputs])
-            labels = None if label is None else list(columns[label])
+            labels = list(columns[gold[0]]) if gold else None
+            if gold[1:]:
+                labels = joined.join([columns[column] for column in gold], self.schema)
             if labels and self._grid.quoted:
                 labels = list(map(unguard_formula, labels))
             yield Example(list(tokens), labels, line, lines, rows, file=self.file.name, position=position)
@@ -86,14 +88,15 @@ class ColumnCorpus(Corpus):
             return super().fill(record, labels)
         if self.schema.label is None or self.schema.label in self.schema.inputs:
             raise self.file.error(0, "it is not clear which column --fill should write; give --label-column")
-        column, lines = self.schema.label, list(record.lines)
+        lines = list(record.lines)
         for row, label in zip(record.rows, labels):
             cells = self._grid.split(lines[row])
-            if column < self._grid.width:
-                cells[column] = label
-            else:
-                key = self._key_columns[column - self._grid.width]
-                cells[key.source] = key.write(cells[key.source], label)
+            for column, value in zip(self.schema.labels, joined.split(label, self.schema)):
+                if column < self._grid.width:
+                    cells[column] = value
+                else:
+                    key = self._key_columns[column - self._grid.width]
+                    cells[key.source] = key.write(cells[key.source], value)
             lines[row] = self._grid.join(cells)
         return "\n".join(lines) + ("\n\n" if self.schema.sentence is None else "\n")
 

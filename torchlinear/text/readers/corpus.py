@@ -39,6 +39,8 @@ class Schema:
         encoding, header: these options of `read`, if they were given.
         decimal: the decimal mark, if it was given or the table showed it.
         normalize: False for a model that tells composed accents from decomposed ones, as CRFsuite's do.
+        joined: the gold columns, if a label is made of several.
+        layers: True if those are layers of span labels, and not the parts of a label.
     """
 
     format: str
@@ -52,15 +54,22 @@ class Schema:
     decimal: str | None = None
     header: bool | None = None
     normalize: bool | None = None
+    joined: tuple[int, ...] | None = None
+    layers: bool | None = None
 
     def __post_init__(self) -> None:
-        columns = [column for column in (*self.inputs, self.label, self.sentence) if column is not None]
+        columns = [column for column in (*self.inputs, *self.labels, self.sentence) if column is not None]
         if not 0 <= self.width <= MAX_COLUMNS or not all(0 <= column < self.width for column in columns):
             raise ValueError(f"the columns {quote(columns)} do not fit a width of {self.width}")
         if len(self.names) not in (0, self.width) or len(self.kinds) not in (0, len(self.inputs)):
             raise ValueError("expected a name for each column and a kind for each input")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"the decimal mark must be '.' or ',', got {quote(self.decimal)}")
+
+    @property
+    def labels(self) -> tuple[int, ...]:
+        """The gold columns."""
+        return self.joined or (() if self.label is None else (self.label,))
 
     @property
     def takes_text(self) -> bool:

@@ -62,7 +62,8 @@ def read(
         format: conll, conllu, crfsuite, word/tag, lists, lines, jsonl, text, csv, tsv, svmlight or label-first.
         encoding: a codec's name.
         word_column: the words of a sentence; by default the first column, or FORM.
-        label_column: the gold labels; by default the last column, or UPOS, or one named "label".
+        label_column: the gold labels; by default the last column, or UPOS, or one named "label". Several columns
+            of tokens, such as "upos,feats", give labels such as NOUN|Case=Nom.
         sentence_column: the column in which a new value starts a sentence; by default one named like "sentence_id".
         feature_columns: the further inputs; by default those between word and label, none in CoNLL-U, all in a table.
         text_columns: columns of a table to read as text, whatever they seem to be.

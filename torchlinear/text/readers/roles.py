@@ -160,8 +160,8 @@ def _as_trained(sample: Sample, like: Schema, request: Request) -> tuple[tuple[i
     if like.format in ("conll", "conllu"):
         if width == like.width:
             return like.inputs, like.label
-        if width == like.width - 1 and like.label is not None and not request.labelled:
-            return tuple(column - (column > like.label) for column in like.inputs), None
+        if width == like.width - len(like.labels) and not request.labelled:
+            return tuple(column - sum(column > label for label in like.labels) for column in like.inputs), None
     if width == count + 1 and (request.labelled or set(sample.cells(count)) & request.known_labels):
         return tuple(range(count)), count
     if width == count and not request.labelled:
@@ -180,7 +180,8 @@ def _notice_doubts(sample: Sample, features: tuple[int, ...], label: int | None,
     known, name = request.known_labels, sample.file.name
     if request.labelled or sample.conllu or not known or not sample.rows:
         return
-    if label is not None and not set(sample.cells(label)) & (known | {"_"}):
+    is_joined = request.like is not None and request.like.joined
+    if label is not None and not is_joined and not set(sample.cells(label)) & (known | {"_"}):
         notify(
             f"{name}: column {label} is taken as the gold label and not read, though it holds none of the model's "
             "labels; for a sentence a line, give --format text"

@@ -91,7 +91,8 @@ class Sample:
             self.names = (*names, *map(str, range(len(names), grid.width)))
         self.has_ids = names[:1] == ("id",)
         self.key_columns: list[KeyColumn] = []
-        asked = (request.word_column, request.label_column, *(request.feature_columns or ()))
+        labels = self.listed(request.label_column) if isinstance(request.label_column, str) else ()
+        asked = (request.word_column, *labels, *(request.feature_columns or ()))
         self._add_key_columns((name for name in asked if isinstance(name, str)), required=request.labelled)
         self._add_key_columns(request.like.names if request.like else (), required=False)
 
@@ -103,6 +104,10 @@ class Sample:
     def find(self, column: Column) -> int:
         """The index of a column. Numbers count only the file's own."""
         return find_column(self.file, column, self.grid.width, self.names)
+
+    def listed(self, text: str) -> list[str]:
+        """The columns of a list such as "upos,feats". A column's own name may have a comma."""
+        return [text] if self.named([fold_name(text)]) is not None else [name.strip() for name in text.split(",")]
 
     def named(self, names: Iterable[str]) -> int | None:
         """The first column that has one of these names, which are folded."""
