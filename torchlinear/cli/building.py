@@ -19,7 +19,7 @@ from torchlinear.text.datasets.catalogue import GAZETTEERS
 from torchlinear.text.datasets.loading import gazetteer
 from torchlinear.text.features import Gazetteer, Template
 from torchlinear.text.features.presets import TABLE_PRESETS, table_features
-from torchlinear.text.readers import Corpus, read_lines
+from torchlinear.text.readers import Corpus, Schema, read_lines
 from torchlinear.text.readers.corpus import SCHEMA_KEY
 from torchlinear.training.solvers.base import Solver
 

@@ -181,7 +181,8 @@ def _unnamed_terms(parts: Parts, item: object, path: Sequence[int]) -> list[list
     """For each token, all that vectors or an encoder add to the score of its label, as "<vectors>" and "<encoder>"."""
     found: list[list[Contribution]] = [[] for _ in path]
     scorer = getattr(parts.model, "encoder", None)
-    if isinstance(scorer := scorer.encoder if isinstance(scorer, SumOfParts) else scorer, Sum) and parts.encoding.terms[-1].title:
+    scorer = scorer.encoder if isinstance(scorer, SumOfParts) else scorer
+    if isinstance(scorer, Sum) and parts.encoding.terms[-1].title:
         inputs = parts.tensors(prepare(parts, Chunk([Example(item)], sequences=parts.options.sequences)))[0]
         for term, (module, own) in zip(parts.encoding.terms, scorer.pair_up(inputs)):  # type: ignore[arg-type]
             for terms, scores, label in zip(found, call_encoder(module, own) if term.title else (), path):
