@@ -1,1 +1,1 @@
-"""Drop-in replacements for pytorch-crf and sklearn-crfsuite."""
+"""Drop-in replacements for pytorch-crf, python-crfsuite and sklearn-crfsuite."""

@@ -1,30 +1,23 @@
 """sklearn-crfsuite's `CRF`, as a translation onto `Tagger` and `Trainer`."""
 
 import copy
-import math
 import os
-import signal
 import time
 import warnings
 from collections.abc import Iterable, Sequence
-from numbers import Real
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from torchlinear.compat.sklearn_crfsuite.algorithms import trainer_options
+from torchlinear.compat.pycrfsuite import training
+from torchlinear.compat.pycrfsuite.training_log import TrainingLog
 from torchlinear.compat.sklearn_crfsuite.metrics import flat_accuracy_score
-from torchlinear.compat.sklearn_crfsuite.tagger import CRFsuiteTagger, items_of, load_tagger
-from torchlinear.compat.sklearn_crfsuite.training_log import HeldOut, LoggedSolver, TrainingLog
-from torchlinear.models.sparse import SparseLinear
+from torchlinear.compat.sklearn_crfsuite.tagger import CRFsuiteTagger, load_tagger
 from torchlinear.pipeline.tagger import Tagger
 from torchlinear.runtime.tagging import Pinned, Sentences
-from torchlinear.text.errors import naming_data
-from torchlinear.text.features import Dicts
 from torchlinear.text.files import check_writable
-from torchlinear.text.streams import Examples, check_list
-from torchlinear.training.trainer import Trainer
+from torchlinear.text.streams import check_list
 
 __all__ = ["CRF"]
 
@@ -126,24 +119,15 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         if (X_dev is None) != (y_dev is None):
             raise ValueError("held-out data needs both X_dev and y_dev; pass both or neither")
         check_list("y", y, "a list of label sequences")
-        options, log = trainer_options(self.get_params(deep=False)), TrainingLog(self.verbose)
         if self.trainer_cls is not None:
             warnings.warn("trainer_cls is not used; see verbose and training_log_", stacklevel=2)
         if self.model_filename is not None:
             check_writable(self.model_filename)
-        held_out = None if X_dev is None else _held_out(X_dev, y_dev, log)
-        epsilon = 1e-5 if self.epsilon is None else self.epsilon
-        options["solver"] = LoggedSolver(options["solver"], log, epsilon=epsilon, held_out=held_out is not None)
-        trainer = Trainer(**options, run_dir=None, progress=False, distributed=False)
-        tagger = self._tagger_to_train()
-        tagger.fit(_sequences(X), y, trainer=trainer, dev=held_out, weights=sample_weight, warm_start=True)
+        tagger, log = self._tagger_to_train(), TrainingLog(self.verbose)
+        dev = None if X_dev is None or y_dev is None else (X_dev, y_dev)
+        training.train(tagger, X, y, self.get_params(deep=False), log, dev=dev, weights=sample_weight)
         self._tagger, self.training_log_ = CRFsuiteTagger(tagger), log
-        if self.min_freq is None:
-            _warn_of_dropped_attributes(tagger)
-        if tagger.result is not None and tagger.result.signal is not None:
-            signal.raise_signal(tagger.result.signal)
-        if held_out is not None:
-            log._write_label_scores()
+        training.raise_signal(tagger)
         if self.model_filename is not None:
             before = time.perf_counter()
             tagger.save(self.model_filename)
@@ -152,7 +136,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: Sentences, *, pinned: Pinned | None = None) -> list[list[str]]:
         """The most probable labels of each sequence. `pinned` fixes some of them, as in `Tagger.predict`."""
-        return self.to_tagger().predict(_sequences(X), pinned=pinned)
+        return self.to_tagger().predict(training.sequences(X), pinned=pinned)
 
     def predict_single(self, xseq: Sequence[Any]) -> list[str]:
         """The most probable labels of one sequence."""
@@ -160,7 +144,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
 
     def predict_marginals(self, X: Sentences, *, pinned: Pinned | None = None) -> list[list[dict[str, float]]]:
         """For each token of each sequence, the probability of each label."""
-        return self.to_tagger().predict_marginals(_sequences(X), pinned=pinned)
+        return self.to_tagger().predict_marginals(training.sequences(X), pinned=pinned)
 
     def predict_marginals_single(self, xseq: Sequence[Any]) -> list[dict[str, float]]:
         """For each token of one sequence, the probability of each label."""
@@ -171,7 +155,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         self, X: Sentences, k: int, *, pinned: Pinned | None = None
     ) -> list[list[tuple[list[str], float]]]:
         """For each sequence, its `k` most probable label sequences, each with its probability."""
-        return self.to_tagger().predict_nbest(_sequences(X), k, pinned=pinned)
+        return self.to_tagger().predict_nbest(training.sequences(X), k, pinned=pinned)
 
     def score(self, X: Sentences, y: Iterable[Sequence[str]]) -> float:
         """The share of tokens that get their label in `y`."""
@@ -231,20 +215,7 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         raise NotFittedError("this CRF is not trained; call fit, or give the model_filename of a saved model")
 
     def _tagger_to_train(self) -> Tagger:
-        least = 0.0 if self.min_freq is None else self.min_freq
-        if not isinstance(least, Real | float) or not least < math.inf:
-            raise ValueError(f"min_freq must be a number, or -math.inf to keep every pair, got {self.min_freq!r}")
-        tagger = Tagger(
-            "crf",
-            features=Dicts(normalize=False),
-            pairs="all" if self.all_possible_states else "seen",
-            transition_pairs="all" if self.all_possible_transitions else "seen",
-            min_pair_count=None if least == -math.inf else float(least),
-            min_count=1,
-            boundaries=False,
-            constraints=False,
-            device=self.device,
-        )
+        tagger = training.new_tagger(self.get_params(deep=False), self.device)
         if not self.warm_start or self.tagger_ is None:
             return tagger
         trained = copy.copy(self.tagger_.tagger).to(self.device)
@@ -256,33 +227,6 @@ class CRF(BaseEstimator):  # type: ignore[misc]
         return trained
 
 
-def _warn_of_dropped_attributes(tagger: Tagger) -> None:
-    """CRFsuite's default gives no weight to a pair whose values sum to less than 0, and says nothing."""
-    linear, featurizer = tagger.model.encoder, tagger.parts.featurizer
-    if not isinstance(linear, SparseLinear) or linear.pair_offsets is None or featurizer is None:
-        return
-    if len(dropped := (linear.pair_offsets.diff() == 0).nonzero().flatten()):
-        warnings.warn(
-            f"{len(dropped):,} of {linear.num_attributes:,} attributes, such as "
-            f"{featurizer.names([int(dropped[0])])[0]!r}, got no weight because their values sum to less than 0, as in "
-            "CRFsuite; for signed values such as embeddings, pass min_freq=-math.inf",
-            stacklevel=3,
-        )
-
-
 def _pair_rules(tagger: Tagger) -> tuple[object, ...]:
     options = tagger.options
     return options.min_pair_count, options.pairs, options.transition_pairs or options.pairs
-
-
-def _sequences(X: Sentences) -> Iterable[Any]:
-    check_list("X", X, "a list of sequences, each a list of feature dicts")
-    return map(items_of, X)
-
-
-def _held_out(X: Sentences, y: Iterable[Sequence[str]] | None, log: TrainingLog) -> HeldOut:
-    with naming_data("X_dev and y_dev"):
-        examples = list(Examples(_sequences(X), y, sequences=True))
-    if not any(example.label for example in examples):
-        raise ValueError("X_dev has no tokens; leave it out to train without held-out data")
-    return HeldOut([example.input for example in examples], [example.label for example in examples], log)

@@ -20,8 +20,8 @@ import numpy as np
 from torchlinear.text.errors import InputError, InputTypeError, notify, quote
 from torchlinear.text.features.rows import Rows, merge_rows, rows_from_lengths
 from torchlinear.text.features.source import Attributes, Source, stored
-from torchlinear.text.features.strings import Strings, offsets_of
-from torchlinear.text.features.tokens import Tokens, compose, distinct
+from torchlinear.text.features.strings import Strings
+from torchlinear.text.features.tokens import FEW_WORDS, Tokens, compose, distinct
 
 MAX_DEPTH = 32
 _PROBE_SAMPLE, _PROBE_TOKENS, _PROBE_CHARACTERS = 1000, 40, 200
@@ -152,7 +152,7 @@ def _composed(token: Any) -> Any:
 
 
 def _flatten(tokens: Sequence[Any], chunk: Tokens, normalize: bool) -> Attributes:
-    names, rows = _flatten_simple(tokens) or _flatten_any(tokens, chunk)
+    names, rows = (len(tokens) > FEW_WORDS and _flatten_simple(tokens)) or _flatten_any(tokens, chunk)
     if rows.values is not None and (rows.values == 1).all():
         rows = Rows(rows.offsets, rows.indices, None, rows.num_attributes)
     return Attributes(Strings.pack(list(map(compose, names)) if normalize else names), rows)
@@ -184,22 +184,19 @@ def _flatten_simple(tokens: Sequence[Any]) -> tuple[list[str], Rows] | None:
     return names, rows_from_lengths(list(map(len, tokens)), indices, values, len(names))
 
 
+def flat_entries(sentence: Sequence[Any]) -> tuple[list[str], list[float], list[int]]:
+    """The names and unrounded values of all of a sentence's features, and where each token's begin and end."""
+    entries = _Entries(sentence, Tokens([sentence], sequences=True), whole_arrays=False)
+    return entries.names, entries.values, entries.bounds
+
+
 def _flatten_any(tokens: Sequence[Any], chunk: Tokens) -> tuple[list[str], Rows]:
-    entries = _Entries()
-    lengths, array_lengths = [], []
-    for row, token in enumerate(tokens):
-        before, array_before = len(entries.names), entries.array_size
-        try:
-            if isinstance(token, (str, bytes, *_NUMBERS)) or token is None:
-                remedy = "; put it in a list, or use features that read words" if isinstance(token, str) else ""
-                raise TypeError(f"expected a feature dict or a list of strings, got {quote(token)}{remedy}")
-            entries.add("", token, 0)
-        except (TypeError, ValueError) as error:
-            raise chunk.error(row, str(error), InputTypeError if isinstance(error, TypeError) else InputError) from None
-        lengths.append(len(entries.names) - before)
-        array_lengths.append(entries.array_size - array_before)
-    names, indices = distinct(entries.names)
-    rows = rows_from_lengths(lengths, indices, np.array(entries.values, np.float32), len(names))
+    entries = _Entries(tokens, chunk, whole_arrays=True)
+    if len(tokens) <= FEW_WORDS:
+        names, indices = entries.names, np.arange(len(entries.names), dtype=np.int32)
+    else:
+        names, indices = distinct(entries.names)
+    rows = Rows(np.array(entries.bounds, np.int64), indices, np.array(entries.values, np.float32), len(names))
     if not entries.arrays:
         return names, rows
     columns = {}
@@ -207,7 +204,7 @@ def _flatten_any(tokens: Sequence[Any], chunk: Tokens) -> tuple[list[str], Rows]
         columns[prefix, size] = np.arange(len(names), len(names) + size, dtype=np.int32)
         names += [f"{prefix}{place}" for place in range(size)]
     dense = Rows(
-        offsets_of(np.array(array_lengths, np.int64)),
+        np.array(entries.array_bounds, np.int64),
         np.concatenate([columns[key] for key in entries.array_keys]),
         np.concatenate(entries.arrays, dtype=np.float32),
         len(names),
@@ -216,14 +213,29 @@ def _flatten_any(tokens: Sequence[Any], chunk: Tokens) -> tuple[list[str], Rows]
 
 
 class _Entries:
-    """The flattened entries of many tokens. Arrays stay whole, so that their numbers cost no Python step."""
+    """The flattened entries of many tokens. With `whole_arrays`, arrays stay apart and cost no Python step a number."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: Sequence[Any], chunk: Tokens, *, whole_arrays: bool) -> None:
         self.names: list[str] = []
         self.values: list[float] = []
         self.array_keys: list[tuple[str, int]] = []
         self.arrays: list[Any] = []
-        self.array_size = 0
+        self.bounds, self.array_bounds = [0], [0]
+        self._whole_arrays, self._array_size = whole_arrays, 0
+        try:
+            for token in tokens:
+                if type(token) is dict:
+                    self._add_mapping("", token, 0)
+                elif isinstance(token, (str, bytes, *_NUMBERS)) or token is None:
+                    remedy = "; put it in a list, or use features that read words" if isinstance(token, str) else ""
+                    raise TypeError(f"expected a feature dict or a list of strings, got {quote(token)}{remedy}")
+                else:
+                    self.add("", token, 0)
+                self.bounds.append(len(self.names))
+                self.array_bounds.append(self._array_size)
+        except (TypeError, ValueError) as error:
+            kind = InputTypeError if isinstance(error, TypeError) else InputError
+            raise chunk.error(len(self.bounds) - 1, str(error), kind) from None
 
     def add(self, prefix: str, value: Any, depth: int) -> None:
         """Add what `value` holds. `prefix` is empty or its key and a colon."""
@@ -237,10 +249,7 @@ class _Entries:
             self.names.append(prefix[:-1])
             self.values.append(float(value))
         elif isinstance(value, Mapping):
-            if depth == MAX_DEPTH:
-                raise ValueError(f"{_key(prefix)} nests dicts more than {MAX_DEPTH} deep")
-            for key, inner in value.items():
-                self.add(f"{prefix}{_text(key, prefix)}:", inner, depth + 1)
+            self._add_mapping(prefix, value, depth)
         elif isinstance(value, list | tuple | Set):
             if all(isinstance(item, _NUMBERS) for item in value) and value and not isinstance(value, Set):
                 self._add_array(prefix, np.array(value), depth)
@@ -255,6 +264,28 @@ class _Entries:
                 f"{_key(prefix)} is {quote(value)}; expected a string, number, list, dict or array, or no such key"
             )
 
+    def _add_mapping(self, prefix: str, mapping: Mapping[Any, Any], depth: int) -> None:
+        """Most of the time of tagging goes here, so the common kinds of value do not pass through `add`."""
+        if depth == MAX_DEPTH:
+            raise ValueError(f"{_key(prefix)} nests dicts more than {MAX_DEPTH} deep")
+        names, values = self.names, self.values
+        for key, value in mapping.items():
+            if type(key) is not str:
+                key = _text(key, prefix)
+            if (kind := type(value)) is bool:
+                names.append(prefix + key)
+                values.append(1.0 if value else 0.0)
+            elif kind is str:
+                names.append(f"{prefix}{key}:{value}")
+                values.append(1.0)
+            elif kind is dict:
+                self._add_mapping(f"{prefix}{key}:", value, depth + 1)
+            elif (kind is float or kind is int) and abs(value) <= _LARGEST:
+                names.append(prefix + key)
+                values.append(float(value))
+            else:
+                self.add(f"{prefix}{key}:", value, depth + 1)
+
     def _add_array(self, prefix: str, array: Any, depth: int) -> None:
         if array.dtype.kind in "US" or (array.ndim == 0 and array.dtype.kind in "biuf"):
             self.add(prefix, array.tolist(), depth)
@@ -265,9 +296,13 @@ class _Entries:
         if not (fine := np.abs(array) <= _LARGEST).all():
             at = int(fine.argmin())
             raise ValueError(f"{_key(prefix)} holds {array[at]} at index {at}; values must be finite in float32")
-        self.array_keys.append((prefix, len(array)))
-        self.arrays.append(array.astype(np.float32))
-        self.array_size += len(array)
+        if self._whole_arrays:
+            self.array_keys.append((prefix, len(array)))
+            self.arrays.append(array.astype(np.float32))
+            self._array_size += len(array)
+        else:
+            self.names += [f"{prefix}{place}" for place in range(len(array))]
+            self.values += array.tolist()
 
 
 def _key(prefix: str) -> str:
