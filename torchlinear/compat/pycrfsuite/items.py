@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from torchlinear.text.features.dicts import flat_entries
+from torchlinear.text.features.flattening import flat_entries
 from torchlinear.text.streams import as_sentence
 
 

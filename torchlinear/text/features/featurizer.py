@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.features import storage
-from torchlinear.text.features.dicts import Function
+from torchlinear.text.features.dicts import DictSource, Function
 from torchlinear.text.features.finding import TemplateFinder
 from torchlinear.text.features.gazetteer import Gazetteer
 from torchlinear.text.features.numbering import Hashing, Numbering
@@ -342,6 +342,8 @@ def _finder(source: Source, numbering: Numbering | Hashing, paired: bool) -> _Fi
         return TemplateFinder(source, numbering.vocabulary, paired=paired)
 
     def find_by_name(chunk: Tokens, share: bool) -> Rows:
+        if share and isinstance(source, DictSource) and isinstance(numbering, Numbering):
+            return source.find(chunk, numbering.vocabulary)
         attributes = source.extract(chunk)[paired]
         assert attributes is not None
         return attributes.rows.renumbered(numbering.find(attributes.names), len(numbering))

@@ -112,6 +112,26 @@ def probe(table: Array, keys: Array, ids: Array, size: int, room: int, firsts: A
 
 
 @jit
+def find_joined(table: Array, text: Array, offsets: Array, indices: Array, values: Array) -> int:
+    """Look up names that are joined by NULs, and are the entries of CSR rows with these `offsets` and `values`.
+
+    Fills `indices` and drops the entries that the `table` lacks, in place. Returns how many are left.
+    """
+    entry = kept = start = 0
+    for row in range(1, len(offsets)):
+        while entry < offsets[row]:
+            stop = start
+            while stop < len(text) and text[stop]:
+                stop += 1
+            key = np.int64(_stirred(_polynomial(text, start, stop)[0]))
+            indices[kept], values[kept] = table[_slot(table, key), 1] - 1, values[entry]
+            kept += indices[kept] >= 0
+            entry, start = entry + 1, stop + 1
+        offsets[row] = kept
+    return kept
+
+
+@jit
 def copy_runs(source: Array, starts: Array, target: Array, places: Array, lengths: Array) -> None:
     """Copy run i, of `lengths[i]` items, from `source` at `starts[i]` to `target` at `places[i]`."""
     for run in range(len(lengths)):
