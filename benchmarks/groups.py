@@ -24,6 +24,8 @@ GROUPS = {
     "second_order": "corpora",
     "startup": "resources",
     "serving": "resources",
+    "usaddress": "shipping",
+    "sizes": "shipping",
     "growth": "resources",
     "struct": "layer",
     "segments": "segments",

@@ -15,6 +15,7 @@ FIGURE_TABLES = {
     "second order": ("Second-order taggers on EWT XPOS", "Measured"),
     "growth": ("Memory and growth", "Measured"),
     "serving": ("One answer from a new process", "Measured"),
+    "shipping": ("The python-crfsuite drop-in, and small files", "Measured"),
     "startup": ("Start-up", "Measured"),
 }
 

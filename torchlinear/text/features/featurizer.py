@@ -331,7 +331,7 @@ class Featurizer:
             merge_rows(parts, len(chunk.tokens), parts[-1].num_attributes if parts else len(numbering))
             for parts, numbering in zip(found, self._numberings)
         ]
-        return Encoded(chunk.lengths, merged[0], merged[1] if self.has_paired else None)
+        return Encoded(chunk.lengths, merged[0], merged[1] if merged[1:] and self.has_paired else None)
 
 
 def _finder(source: Source, numbering: Numbering | Hashing, paired: bool) -> _Finder | None:

@@ -158,10 +158,10 @@ class _Entries:
             raise ValueError(f"{_key(prefix)} nests dicts more than {MAX_DEPTH} deep")
         names, values, with_false = self.names, self.values, self._with_false
         for key, value in mapping.items():
-            if type(key) is not str:
-                key = _text(key, prefix)
             if value is False and not with_false:
                 continue
+            if type(key) is not str:
+                key = _text(key, prefix)
             if (kind := type(value)) is str:
                 names.append(f"{prefix}{key}:{value}")
                 values.append(1.0)

@@ -34,7 +34,7 @@ class Tokens:
     """Sentences, or a classifier's examples as sentences of one token. `start` numbers the first, for errors."""
 
     def __init__(self, inputs: Iterable[Any], *, sequences: bool, start: int = 0) -> None:
-        if isinstance(inputs, str | bytes | Mapping):
+        if type(inputs) is not list and isinstance(inputs, str | bytes | Mapping):
             expected = "sentences" if sequences else "examples"
             raise TypeError(f"expected a list of {expected}, got {quote(inputs)}; put it in a list")
         self.sequences = sequences
