@@ -49,7 +49,8 @@ def _save_sweep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor,
     ctx.backend = backends.forced_now()
 
 
-def _scaled(by_row: Tensor, by_table: Tensor, offsets: Tensor, on_value: Tensor) -> tuple[Tensor, Tensor]:
+def scaled(by_row: Tensor, by_table: Tensor, offsets: Tensor, on_value: Tensor) -> tuple[Tensor, Tensor]:
+    """Carry the gradient `on_value`, [B] or 0-dim, through the two gradients of `forward_backward`."""
     if not on_value.dim():
         return by_row * on_value, by_table * on_value
     return by_row * rows.spread(on_value, offsets, by_row), (by_table * rows.column(on_value, by_table.dim())).sum(0)
@@ -60,13 +61,13 @@ def scale_gradients(ctx: Any, on_value: Tensor) -> tuple[Tensor, Tensor]:
     scores, transitions, offsets, *_, by_row, by_table = ctx.saved_tensors
     if _plain(on_value):
         if scale := backends.own_kernel("scale_gradients", scores, transitions):
-            scaled: tuple[Tensor, Tensor] = scale(by_row, by_table, offsets.contiguous(), on_value, scores.dtype)
-            return scaled
+            both: tuple[Tensor, Tensor] = scale(by_row, by_table, offsets.contiguous(), on_value, scores.dtype)
+            return both
         # Nobody else holds the gradients of a reduced loss, so a graph that is not kept can give them away.
         last_use = ctx.reduction != "none" and not torch._C._autograd._get_current_graph_task_keep_graph()
         if last_use and readable(on_value) and on_value.item() == 1:
             return by_row.detach(), by_table.detach()
-    return _scaled(by_row, by_table, offsets, on_value)
+    return scaled(by_row, by_table, offsets, on_value)
 
 
 @backends.as_in_forward
@@ -78,7 +79,7 @@ def _sweep_backward(ctx: Any, on_value: Tensor | None, on_rows: Tensor | None, o
             scores, transitions, offsets, mask, labels, weights, ctx.length, ctx.reduction, True
         )
         on_rows = on_table = None
-    to_scores, to_transitions = (None, None) if on_value is None else _scaled(by_row, by_table, offsets, on_value)
+    to_scores, to_transitions = (None, None) if on_value is None else scaled(by_row, by_table, offsets, on_value)
     if on_rows is not None or on_table is not None:
         live = rows.live_rows(scores, mask, labels)
         factors = rows.shares(rows.live_counts(offsets, live), weights, ctx.reduction, transitions.dtype)

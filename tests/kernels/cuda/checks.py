@@ -4,20 +4,29 @@ import math
 
 import pytest
 import torch
+from hypothesis import strategies as st
 
 import torchlinear as tl
-from tests.kernels.laws import Laws
+from tests.kernels.fused_laws import FusedLaws
+from tests.kernels.laws import InferenceLaws
 from tests.oracle import random_case
 from torchlinear.kernels import reference
-from torchlinear.kernels.cuda import chain, self_check
+from torchlinear.kernels.cuda import chain, losses, plan, self_check
 
 HALVES = [torch.float16, torch.bfloat16]
+FUNCTIONS = [
+    *("forward_backward", "scale_gradients", "viterbi", "topk", "sample", "hessian_product"),
+    *("messages", "messages_backward", "local_loss", "local_scores", "partial_loss"),
+]
 
 
-class TritonLaws(Laws):
+class SweepLaws(InferenceLaws, FusedLaws):
+    """The laws that hold whether or not a sequence is cut into chunks."""
+
     backend = chain
     dtypes = (torch.float32,)
     orders = (1,)
+    test_a_label_out_of_range_gives_nan = None  # on a device it is an assert
 
     def agrees_with_the_reference(self, case, reduction):
         arguments = case.scores, case.transitions, case.offsets, case.mask
@@ -26,9 +35,52 @@ class TritonLaws(Laws):
         self.close(self.sweep(case, torch.float32, True, reduction), list(expected), torch.float32)
         assert self.viterbi(case, torch.float32)[0].equal(reference.viterbi(*arguments, case.length)[0])
 
-    @pytest.mark.parametrize(
-        ("width", "paired"), [(64, False), (256, False), (chain.MAX_LABELS, False), (16, True), (33, True), (70, True)]
-    )
+    def test_messages_and_their_gradient_equal_the_float64_reference(self):
+        def check(case, dtype, backwards):
+            exact, own = (case.scores, case.transitions, case.offsets, case.mask), self.inputs(case, dtype)
+            expected = reference.messages(*exact, case.length, backwards)
+            actual = chain.messages(*own, case.length, backwards)
+            self.close(
+                *(part[:, :-1].cpu().double().log_softmax(1).nan_to_num(1) for part in (actual, expected)), dtype
+            )
+            outer = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0)).double()
+            outer[:, -1] = 0
+            pulled = chain.messages_backward(*own, case.length, backwards, actual, self.put(outer, dtype))
+            expected = reference.messages_backward(*exact, case.length, backwards, expected, outer)
+            self.close([part.cpu().double() for part in pulled], list(expected), dtype)
+
+        self.for_all(check, st.booleans())
+
+    @pytest.mark.parametrize("paired", [False, True])
+    def test_scaled_products_are_exact_on_both_sides_of_their_limits(self, paired):
+        # The label that falls behind by `gap` is the only one that may stop, and no path may change label.
+        for gap in (55.0, 62.0, 80.0, 86.0, 200.0):
+            case = random_case(0, [5], 2, paired=paired)
+            case.transitions[0, 1] = case.transitions[1, 0] = case.transitions[0, 2] = -math.inf
+            case.scores[1, ..., 1] -= gap
+            case.labels[:] = 1
+            arguments = case.scores, case.transitions, case.offsets, None, None, None, 5, "none", True
+            self.close(self.sweep(case, torch.float32), list(reference.forward_backward(*arguments)), torch.float32)
+
+
+class Scanned(SweepLaws):
+    """Cuts even short sequences into chunks."""
+
+    widths = (17,)
+
+    @pytest.fixture(autouse=True)
+    def _scan(self, monkeypatch):
+        monkeypatch.setattr(plan, "SCAN_LENGTH", 3)
+
+    @pytest.mark.parametrize("paired", [False, True])
+    def test_many_chunks_with_holes(self, paired):
+        case = random_case(2, [23, 0, 7], 3, paired=paired, masked=True)
+        assert plan.chunks_for(plan.plan_for(*self.inputs(case, torch.float32)[:2]), 3, case.length) == (5, 5)
+        self.agrees_with_the_reference(case, "none")
+
+
+class TritonLaws(SweepLaws):
+    @pytest.mark.parametrize(("width", "paired"), [(64, False), (256, False), (16, True), (70, True)])
     def test_full_blocks_and_wide_paired_scores(self, width, paired):
         self.agrees_with_the_reference(random_case(1, [3], width, paired=paired, scale=3.0), "sum")
 
@@ -36,9 +88,11 @@ class TritonLaws(Laws):
     def test_sequences_that_span_several_programs(self, reduction):
         self.agrees_with_the_reference(random_case(3, [35, 0, 16], 3, masked=True), reduction)
 
-    def test_partial_counts_that_span_several_tiles(self, monkeypatch):
-        monkeypatch.setattr(chain, "_sum_tile", lambda num_labels: (2, 32))
-        self.agrees_with_the_reference(random_case(0, [25], 6), "mean")
+    def test_rows_and_partial_counts_that_span_several_tiles(self, monkeypatch):
+        monkeypatch.setattr(losses, "_sum_tile", lambda num_labels: (2, 32))
+        monkeypatch.setattr(losses, "WARPS_WANTED", 6)
+        monkeypatch.setattr(plan, "_SPAN", 16)
+        self.agrees_with_the_reference(random_case(0, [55], 6, masked=True), "mean")
 
     @pytest.mark.parametrize("dtype", HALVES)
     def test_half_precision_scores_are_summed_in_float32(self, dtype):
@@ -93,7 +147,7 @@ class TritonLaws(Laws):
 
     @pytest.mark.parametrize("shape", [(), (3,)])
     def test_scaled_gradients_span_several_programs(self, shape, monkeypatch):
-        monkeypatch.setattr(chain, "_sum_tile", lambda num_labels: (2, 32))
+        monkeypatch.setattr(losses, "_sum_tile", lambda num_labels: (2, 32))
         generator = torch.Generator().manual_seed(0)
         by_row, by_table = torch.randn(90, 6, generator=generator), torch.randn(*shape, 7, 7, generator=generator)
         factors, lengths = torch.randn(shape, generator=generator), torch.tensor([70, 0, 20])
@@ -130,5 +184,8 @@ class TritonLaws(Laws):
 
         self.close(results("triton"), results("reference"), torch.float32)
 
-    def test_the_check_on_first_use_passes(self):
-        self_check.compare(chain, torch.empty(0, 3, device=self.device))
+    @pytest.mark.slow
+    @pytest.mark.parametrize("shape", [(3,), (4, 3), (70,), (71, 70)])
+    @pytest.mark.parametrize("function", FUNCTIONS)
+    def test_the_check_on_first_use_passes(self, function, shape):
+        self_check.compare(chain, function, torch.empty(0, *shape, device=self.device))

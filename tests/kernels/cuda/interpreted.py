@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
+import os
 
 import pytest
 import torch
+import triton
 from triton.runtime import interpreter
 
-from tests.kernels.cuda.checks import TritonLaws
+from tests.kernels.cuda.checks import Scanned, TritonLaws
+from tests.kernels.laws import Laws
 from tests.oracle import random_case
-from torchlinear.kernels.cuda import launch
+from torchlinear.kernels.cuda import chain, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy remarks on log(0) and inf - inf
 builder = interpreter.interpreter_builder
@@ -45,25 +48,39 @@ def _strict_interpreter(monkeypatch):
             prepared[key] = original(function)
         return prepared[key]
 
+    def splat(shape, scalar, original=builder.create_splat):
+        # The interpreter gives the result of a comparison the type of its operands, and would spread it as that.
+        is_flag = scalar.data.dtype == bool
+        return original(shape, interpreter.TensorHandle(scalar.data, triton.language.int1) if is_flag else scalar)
+
     def poisoned(tensor, *shape, original=torch.Tensor.new_empty, **options):
         fresh = original(tensor, *shape, **options)
         return fresh.fill_(math.nan if fresh.is_floating_point() else 30_000)
 
     monkeypatch.setattr(builder, "create_masked_load", bounded(builder.create_masked_load, 0))
     monkeypatch.setattr(builder, "create_masked_store", bounded(builder.create_masked_store, 1))
+    monkeypatch.setattr(builder, "create_splat", splat)
     monkeypatch.setattr(interpreter, "_patch_lang", prepare)
     monkeypatch.setattr(launch.Kernel, "__call__", call)
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    monkeypatch.setattr(chain, "_DRAWS", 4096)  # the interpreter takes as long for many lanes as for one
+
+
+THOROUGH = bool(os.environ.get("TORCHLINEAR_THOROUGH"))
+
+
+class TestScanned(Scanned):
+    examples = 20 if THOROUGH else 3
+    long_length = 400 if THOROUGH else 50
+    # No chunk plays a part in these.
+    test_topk_equals_enumeration = test_the_local_loss_equals_a_softmax_at_each_token = None
+    test_local_scores_give_each_path_its_log_probability = test_the_loss_of_a_sure_path_is_tiny_and_not_negative = None
 
 
 class TestInterpreted(TritonLaws):
-    examples = 40
-    long_length = 400
-
-    @pytest.mark.slow
-    def test_float32_marginals_hold_at_the_full_length(self, monkeypatch):
-        monkeypatch.setattr(self, "long_length", TritonLaws.long_length)
-        self.test_float32_marginals_hold_at_great_length()
+    examples = 40 if THOROUGH else 6
+    long_length = 2000 if THOROUGH else 100
+    widths = (*Laws.widths, 512) if THOROUGH else (1, 17, 130)
 
     @pytest.mark.parametrize("paired", [False, True])
     @pytest.mark.parametrize("label", [-1, 3, 2**32, -(2**62)])

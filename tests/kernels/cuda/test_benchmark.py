@@ -14,34 +14,49 @@ from benchmarks import gpu
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
+    pytest.importorskip("torchcrf")
     monkeypatch.setattr(gpu, "SECONDS_A_CELL", 0.0)
 
 
-def report(*options):
-    assert gpu.main(["--device", "cpu", "--small", "--output", "table.md", *options]) == 0
+def report(*options, code=0):
+    assert gpu.main(["--device", "cpu", "--small", "--output", "table.md", *options]) == code
     return Path("table.md").read_text()
 
 
 def test_it_writes_a_full_table_that_names_the_device():
-    pytest.importorskip("torchcrf")
     text = report()
     assert "not a GPU" in text and "| torchlinear | softmax | pytorch-crf | reference |" in text
-    assert len(re.findall(r"^\| 4 \| 16 \| 9 (\| [\d,.]+ ){4}(\| [\d,.]+x ){2}\|$", text, re.MULTILINE)) == 2
+    assert (
+        len(re.findall(r"^\| \w+ \| 2 \| 8 \| 9 \| b?float\d+ (\| [\d,.]+ ){4}(\| [\d,.]+x ){2}\|$", text, re.M)) == 4
+    )
+    assert all(f"| {work} |" in text for work in (*gpu.QUESTIONS, "paired", "cpu"))
 
 
-def test_a_missing_peer_is_announced_on_the_terminal_and_in_the_table(monkeypatch, capsys):
+def test_a_missing_peer_is_an_error_unless_it_is_left_out(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torchcrf", None)
-    assert gpu.NO_PEER in report() and gpu.NO_PEER in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        report()
+    assert gpu.NO_PEER in capsys.readouterr().err
+    assert "| softmax | reference |" in report("--without-peer", "--minutes", "0")
 
 
 def test_cells_beyond_the_time_limit_are_not_run():
-    assert "| 2 | 8 | 3 | not run | not run |" in report("--minutes", "0")
+    assert "| loss | 2 | 8 | 3 | float32 | not run | not run |" in report("--minutes", "0")
 
 
 def test_contenders_that_disagree_are_not_compared(monkeypatch):
-    pytest.importorskip("torchcrf")
     monkeypatch.setattr(tl.CRF, "loss", lambda *arguments, loss=tl.CRF.loss: 2 * loss(*arguments))
     with pytest.raises(SystemExit, match="pytorch-crf gives a loss of"):
+        report()
+
+
+def test_a_row_is_on_disk_before_the_next_begins(monkeypatch):
+    def decode(*arguments):
+        assert "| loss | 2 | 8 | 3 |" in Path("table.md").read_text()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tl.CRF, "decode", decode)
+    with pytest.raises(KeyboardInterrupt):
         report()
 
 
@@ -50,13 +65,22 @@ def test_contenders_that_disagree_are_not_compared(monkeypatch):
 )
 def test_a_cell_that_raises_costs_only_itself(error, shown, code, monkeypatch):
     monkeypatch.setattr(tl.CRF, "decode", mock.Mock(side_effect=error))
-    assert gpu.main(["--device", "cpu", "--small", "--output", "table.md"]) == code
-    training, decoding = Path("table.md").read_text().split("## decode")
-    assert shown not in training and f"| 2 | 8 | 3 | {shown} |" in decoding
+    rows = [row for row in report("--no-tagger", code=code).splitlines() if shown in row]
+    assert len(rows) == 5 and all(row.startswith("| decode |") for row in rows)
 
 
-def test_no_card_is_a_clear_error(monkeypatch, capsys):
+def test_asking_for_a_card_that_is_not_there_is_a_clear_error(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit):
-        gpu.main([])
+        gpu.main(["--device", "cuda"])
     assert "no CUDA device" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_with_no_card_it_reports_counts(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert gpu.main(["--output", "table.md", "--against", str(gpu.ROOT)]) == 0
+    text = Path("table.md").read_text()
+    assert "not GPU times" in text and re.search(r"K=17, paired \| \d+ / \d+ / \d+ \|", text)
+    assert re.search(r"\| decode \| \d+ \| \d+ \| [\d.]+ \|", text)

@@ -11,12 +11,16 @@ if not torch.cuda.is_available():
 
 import torchlinear as tl
 from tests.kernels.cuda import scenarios
-from tests.kernels.cuda.checks import TritonLaws
+from tests.kernels.cuda.checks import Scanned, TritonLaws
 from tests.kernels.laws import Laws
 from torchlinear.kernels import reference
 
 
 class TestTritonOnCard(TritonLaws):
+    device = "cuda"
+
+
+class TestScannedOnCard(Scanned):
     device = "cuda"
 
 
@@ -37,6 +41,14 @@ def test_a_large_batch_repeats_exactly_and_equals_float64(num_labels, dtype):
         torch.testing.assert_close(scenarios.step(crf, scores, labels, mask), first, atol=0, rtol=0)
     exact = scenarios.step(crf.double(), scores.detach().double().requires_grad_(), labels, mask)
     torch.testing.assert_close(first, exact, atol=1e-4, rtol=1e-4, check_dtype=False)
+
+
+def test_one_long_sequence_equals_float64():
+    crf, scores, labels, mask = scenarios.problem(9, "cuda", batch=1, length=100_000)
+    actual = scenarios.step(crf, scores, labels, mask, "token_mean")
+    exact = scores.detach().cpu().double().requires_grad_(), labels.cpu(), mask.cpu(), "token_mean"
+    expected = scenarios.step(crf.cpu().double(), *exact)
+    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-4, check_dtype=False, check_device=False)
 
 
 @pytest.mark.parametrize("kind", [tl.CRF, tl.MEMM])

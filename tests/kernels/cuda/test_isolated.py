@@ -16,9 +16,14 @@ def run(name, selection="not slow", **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("selection", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_the_kernels_obey_the_laws_in_the_interpreter(selection):
-    result = run("interpreted.py", selection, TRITON_INTERPRET="1")
+def test_the_kernels_obey_the_laws_in_the_interpreter():
+    result = run("interpreted.py", TRITON_INTERPRET="1")
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+def test_the_kernels_obey_the_laws_on_many_more_cases():
+    result = run("interpreted.py", "", TRITON_INTERPRET="1", TORCHLINEAR_THOROUGH="1")
     assert result.returncode == 0, result.stdout + result.stderr
 
 

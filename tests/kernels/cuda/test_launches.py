@@ -8,19 +8,11 @@ import torch
 pytest.importorskip("triton")
 
 import torchlinear as tl
+from benchmarks import gpu_counts
+from tests.kernels.cuda.scenarios import QUESTIONS, on_meta
 from tests.kernels.cuda.watch import watching
 
 K = 5
-
-
-def on_meta(kind=tl.CRF, constrained=True, dtype=torch.float32, num_labels=K, **options):
-    allowed = torch.ones(num_labels + 1, num_labels + 1, dtype=torch.bool)
-    allowed[0, 1] = allowed[1, -1] = False
-    model = kind(num_labels, constraints=allowed if constrained else None, **options).to("meta", dtype)
-    for module in model.modules():
-        if hasattr(module, "_placed"):  # beside real weights these are on the device; beside meta ones, on the CPU
-            module._placed = tuple(table.to("meta") for table in module._placed)
-    return model
 
 
 def batch(length, dtype=torch.float32, mask=torch.bool, paired=False, num_labels=K):
@@ -45,21 +37,21 @@ def count(model, scores, labels, mask, **options):
 
 @pytest.mark.parametrize("reduction", ["mean", "token_mean", "sum", "none"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_a_crf_takes_at_most_12_and_4_launches_at_any_length(dtype, reduction):
+def test_a_crf_takes_at_most_12_and_4_launches(dtype, reduction):
     weights = torch.empty(3, device="meta")
     for constrained, mask, own_dtype in itertools.product([False, True], [None, torch.bool, torch.long], [False, True]):
         model = on_meta(constrained=constrained, dtype=dtype if own_dtype else torch.float32)
-        short, long = (count(model, *batch(T, dtype, mask), reduction=reduction, weights=weights) for T in (1, 4096))
+        short, long = (count(model, *batch(T, dtype, mask), reduction=reduction, weights=weights) for T in (1, 1000))
         assert short == long
         assert len(long[0]) <= 12 and len(long[1]) <= 4, long
-        assert "sweep_sequences" in long[0] and "decode_sequences" in long[1]
+        assert "sweep_chunks" in long[0] and "decode_chunks" in long[1]
 
 
 @pytest.mark.parametrize(("num_labels", "paired"), [(K, True), (256, False)])
-def test_paired_scores_and_many_labels_keep_to_the_budget(num_labels, paired):
+def test_paired_scores_and_many_labels_add_a_conversion_and_a_transpose(num_labels, paired):
     model = on_meta(dtype=torch.bfloat16, num_labels=num_labels)
     training, decoding = count(model, *batch(64, torch.bfloat16, torch.long, paired, num_labels))
-    assert len(training) <= 12 and len(decoding) <= 4
+    assert len(training) <= 12 + 2 and len(decoding) <= 4 + 1
 
 
 def test_a_packed_batch_keeps_to_the_budget():
@@ -69,16 +61,82 @@ def test_a_packed_batch_keeps_to_the_budget():
     assert len(training) <= 12 and len(decoding) <= 4
 
 
-def test_a_memm_takes_the_same_launches_at_any_length():
-    short, long = (count(on_meta(tl.MEMM), *batch(length)) for length in (2, 4096))
-    assert short == long and {"multiply_logs", "decode_sequences"} <= set(long[1])
+@pytest.mark.parametrize("length", [2, 100_000])
+def test_a_memm_takes_at_most_16_and_8_launches(length):
+    training, decoding = count(on_meta(tl.MEMM), *batch(length, torch.bfloat16))
+    assert len(training) <= 16 and len(decoding) <= 8, (training, decoding)
+
+
+def _summed(value):
+    value.sum().backward()
+
+
+def _soft(labels):
+    return torch.empty(*labels.shape, K, device="meta")
+
+
+MORE_QUESTIONS = {
+    "log Z": lambda model, scores, labels, mask: _summed(model(scores, mask).restrict(labels).log_partition()),
+    "log_prob": lambda model, scores, labels, mask: _summed(model(scores, mask).log_prob(labels)),
+    "many paths": lambda model, scores, labels, mask: _summed(model(scores, mask).log_prob(labels[:, None])),
+    "pairs": lambda model, scores, labels, mask: _summed(model(scores, mask).pairwise_marginals().square()),
+    "posterior": lambda model, scores, labels, mask: model(scores, mask).posterior_decode(),
+    "rsample": lambda model, scores, labels, mask: _summed(model(scores, mask).rsample(2).square()),
+    "tempered": lambda model, scores, labels, mask: _summed(model(scores, mask).tempered(2.0)[1:].entropy()),
+    "own tables": lambda model, scores, labels, mask: _summed(
+        tl.Chain.per_sequence(scores, model.transitions().expand(3, -1, -1), mask).log_prob(labels)
+    ),
+    "smoothing": lambda model, scores, labels, mask: _summed(model.loss(scores, labels, mask, label_smoothing=0.1)),
+    "margin": lambda model, scores, labels, mask: _summed(model.loss(scores, labels, mask, max_margin=True)),
+    "weighted": lambda model, scores, labels, mask: _summed(model.loss(scores, labels, mask, token_weights=1.0 * mask)),
+    "soft": lambda model, scores, labels, mask: _summed(
+        model.loss(scores, _soft(labels), mask, class_weights=torch.empty(K, device="meta"))
+    ),
+}
+
+
+def launches_of(ask, model, *inputs):
+    model.zero_grad()
+    with tl.use_backend("triton"), watching() as launches:
+        ask(model, *inputs)
+    return launches
+
+
+@pytest.mark.parametrize("kind", [tl.CRF, tl.MEMM])
+@pytest.mark.parametrize("question", QUESTIONS | MORE_QUESTIONS)
+def test_no_question_waits_or_launches_more_for_a_longer_sequence(question, kind):
+    ask = (QUESTIONS | MORE_QUESTIONS)[question]
+    short, long = (launches_of(ask, on_meta(kind), *batch(length, torch.bfloat16)) for length in (3, 100_000))
+    scan = ("list_sequences", "cross_chunks", "trace_chunks")  # which a long sequence adds to each sweep
+    assert [name for name in long if name not in scan] == [name for name in short if name not in scan]
+    assert len(long) - len(short) <= long.count("sweep_chunks") + 3 * long.count("decode_chunks")
+
+
+@pytest.mark.parametrize("question", ["loss", "decode", "entropy", "top 5", "5 samples"])
+def test_a_semi_markov_crf_neither_waits_nor_launches_more(question):
+    def launches(length):
+        scores, labels, mask = batch(length)
+        segments = scores.detach()[:, :, None].repeat(1, 1, 3, 1).requires_grad_()
+        return launches_of(QUESTIONS[question], on_meta(tl.SemiCRF, False, max_length=3), segments, labels, mask)
+
+    assert launches(4) == launches(900)
+
+
+@pytest.mark.parametrize(("num_labels", "paired"), [(9, False), (128, False), (17, True), (64, True)])
+def test_no_program_takes_over_2000_steps_on_a_sequence_of_100_000(num_labels, paired):
+    assert all(gpu_counts.longest_program(work, num_labels, 100_000, paired) <= 2000 for work in ("loss", "decode"))
+    assert gpu_counts.longest_program("5 samples", num_labels, 100_000, paired) == 100_000
+
+
+@pytest.mark.parametrize(("order", "paired", "num_labels"), [(1, False, 9), (2, True, 64)])
+def test_without_triton_a_loss_takes_at_most_17_operations_a_step(order, paired, num_labels):
+    assert 5 < gpu_counts.reference_operations("loss", order, paired, num_labels) <= 17
 
 
 @pytest.mark.parametrize("kind", [tl.CRF, tl.MEMM])
 @pytest.mark.parametrize(
     ("backend", "order", "dtype", "paired"),
     [
-        ("triton", 1, torch.bfloat16, False),
         ("reference", 2, torch.float32, True),
         ("reference", 1, torch.float64, False),
     ],

@@ -1,5 +1,7 @@
-"""The check on first use, with the reference standing in for kernels that work and for kernels that do not."""
+"""The check on first use, with the definitions standing in for kernels that work and for kernels that do not."""
 
+import collections
+import functools
 import types
 import warnings
 from unittest import mock
@@ -7,71 +9,114 @@ from unittest import mock
 import pytest
 import torch
 
-from torchlinear.kernels import reference, rows
+pytest.importorskip("triton")
+
+from tests.kernels.cuda.checks import FUNCTIONS
+from tests.kernels.test_reference import DEFINITIONS
+from torchlinear.kernels import backends, lattice, local, ops, reference
 from torchlinear.kernels.cuda import self_check
 
 SCORES = torch.empty(0, 3)
-KERNELS = ["forward_backward", "viterbi", "log_matmul", "log_matmul_backward", "scale_gradients"]
+KERNELS = [*FUNCTIONS, "log_matmul", "log_matmul_backward"]
 
 
-def scale_gradients(by_row, by_table, offsets, factors, dtype):
-    return by_row * rows.spread(factors, offsets, by_row), sum(
-        factor * table for factor, table in zip(factors, by_table)
-    )
+def stand_in(name):
+    if name == "scale_gradients":
+        return lambda *arguments: ops.scaled(*arguments[:-1])
+    if name == "local_scores":
+        return lambda *arguments: lattice.where_live(arguments[3], local.local_scores(*arguments), 0)
+    function = getattr(DEFINITIONS, name, None) or getattr(reference, name)
+    # The reference would take every step of a length that is overstated.
+    return lambda *arguments: function(*(min(value, 40) if type(value) is int else value for value in arguments))
 
 
 @pytest.fixture
 def backend(monkeypatch):
-    monkeypatch.setattr(self_check, "_passed", set())
-    monkeypatch.setattr(self_check, "_failed", set())
-    return types.SimpleNamespace(
-        **{name: mock.Mock(wraps=getattr(reference, name, scale_gradients)) for name in KERNELS}
-    )
+    for name, fresh in ("_passed", set), ("_wrong", set), ("_warned", set), ("_calls_since_error", collections.Counter):
+        monkeypatch.setattr(self_check, name, fresh())
+    return types.SimpleNamespace(**{name: mock.Mock(wraps=stand_in(name)) for name in KERNELS})
+
+
+def passes(backend, variant="a", function="viterbi", scores=SCORES):
+    return self_check.passes(backend, function, scores, variant)
 
 
 def test_each_variant_is_checked_once_and_the_random_state_is_kept(backend):
     state = torch.get_rng_state()
-    assert all(self_check.passes(backend, SCORES, variant) for variant in "aaba")
-    assert backend.viterbi.call_count == 2 and torch.get_rng_state().equal(state)
+    assert all(passes(backend, variant) for variant in "aaba")
+    assert backend.viterbi.call_count == 2 * 2 and not backend.topk.called and torch.get_rng_state().equal(state)
 
 
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("fault", ["disagrees", "fails to compile"])
-def test_a_faulty_kernel_warns_once_and_rules_out_the_device(backend, name, fault):
+def test_a_wrong_answer_warns_once_and_rules_out_the_device(backend, name):
     right = getattr(backend, name)
+    assert passes(backend, "sound", name)
 
     def faulty(*arguments):
-        if fault == "fails to compile":
-            raise RuntimeError("no C compiler")
         results = right(*arguments)
-        return results + 0.1 if isinstance(results, torch.Tensor) else (*results[:-1], results[-1] + 0.1)
+        return results * 2 if isinstance(results, torch.Tensor) else (*results[:-1], results[-1] * 2)
 
     setattr(backend, name, faulty)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert not any(self_check.passes(backend, SCORES, variant) for variant in "aab")
-    assert len(caught) == 1 and "reference will serve" in str(caught[0].message)
+        assert not any(passes(backend, variant, name) for variant in ("a", "a", "sound"))
+    assert len(caught) == 1 and "reference will serve from now on" in str(caught[0].message)
+
+
+def test_after_an_error_the_check_is_tried_again_ever_more_rarely(backend):
+    backend.viterbi.side_effect = RuntimeError("called a synchronizing CUDA operation")
+    with pytest.warns(RuntimeWarning, match="until they pass.*synchronizing") as caught:
+        assert not any(passes(backend) for _ in range(15))
+    assert len(caught) == 1 and backend.viterbi.call_count == 4
+    backend.viterbi.side_effect = None
+    assert passes(backend) and passes(backend)
 
 
 def test_the_check_is_put_off_during_graph_capture(backend):
     on_card = mock.Mock(is_cuda=True, device=SCORES.device)
     with mock.patch.multiple(torch.cuda, device=mock.MagicMock(), is_current_stream_capturing=lambda: True):
-        assert self_check.passes(backend, on_card, "a") and not backend.viterbi.called
-    assert self_check.passes(backend, SCORES, "a") and backend.viterbi.called
+        assert passes(backend, scores=on_card) and not backend.viterbi.called
+    assert passes(backend) and backend.viterbi.called
 
 
 def test_the_check_is_put_off_under_vmap(backend):
-    assert torch.vmap(lambda row: row + self_check.passes(backend, SCORES, "a"))(torch.zeros(1)) == 1
+    assert torch.vmap(lambda row: row + passes(backend))(torch.zeros(1)) == 1
     assert not backend.viterbi.called
 
 
-def test_the_callers_modes_do_not_upset_the_check(backend):
+@pytest.mark.parametrize("name", ["viterbi", "topk", "partial_loss"])
+def test_the_callers_modes_do_not_upset_the_check(backend, name):
+    right = getattr(backend, name)
+
+    def on_the_cpu(*arguments):
+        with torch.device("cpu"), torch.inference_mode(False):
+            return right(*(value.clone() if isinstance(value, torch.Tensor) else value for value in arguments))
+
+    setattr(backend, name, on_the_cpu)
     with torch.device("meta"), torch.inference_mode(), torch.autocast("cpu"):
-        assert self_check.passes(backend, SCORES, "a")
+        assert passes(backend, function=name)
 
 
 def test_running_out_of_memory_is_no_verdict_on_the_kernels(backend):
-    backend.viterbi.side_effect = [torch.OutOfMemoryError(), mock.DEFAULT]
+    backend.viterbi.side_effect = [torch.OutOfMemoryError(), mock.DEFAULT, mock.DEFAULT]
     with pytest.raises(torch.OutOfMemoryError):
-        self_check.passes(backend, SCORES, "a")
-    assert self_check.passes(backend, SCORES, "a")
+        passes(backend)
+    assert passes(backend)
+
+
+@pytest.mark.parametrize(
+    ("error", "hip", "cause"),
+    [
+        (ModuleNotFoundError("No module named 'triton'"), None, "No module named 'triton'"),
+        (OSError("libtriton.so: undefined symbol"), None, "undefined symbol"),
+        (None, "6.2", "ROCm"),
+    ],
+)
+def test_a_gpu_without_triton_warns_once_and_gets_the_reference(error, hip, cause, monkeypatch):
+    monkeypatch.setattr(backends, "_has_triton", functools.cache(backends._has_triton.__wrapped__))
+    monkeypatch.setattr(backends, "_module", mock.Mock(side_effect=error))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    on_card = mock.Mock(is_cpu=False, is_cuda=True)
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
+        assert [backends.backend_for(on_card, on_card) for _ in range(3)] == ["reference"] * 3
+    assert len(caught) == 1

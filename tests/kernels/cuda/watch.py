@@ -67,15 +67,16 @@ class Watch(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def watching():
-    """Watch work on meta tensors, and give the list of launches."""
-    watch = Watch()
+def watching(calls=None):
+    """Watch work on meta tensors, and give the list of launches. Triton's are also added to `calls`, in full."""
+    watch, calls = Watch(), [] if calls is None else calls
 
     def launch(kernel, grid, *arguments, constants, warps):
         tensors = tensors_in(arguments)
         assert all(tensor.is_meta for tensor in tensors)
         assert len(arguments) + len(constants) == len(kernel.function.arg_names)
-        watch.launches.append(kernel.function.__name__)
+        watch.launches.append(kernel.name)
+        calls.append((kernel, grid, dict(zip(kernel.function.arg_names, arguments)), constants, warps))
 
     with mock.patch.object(Kernel, "__call__", launch), watch:
         yield watch.launches

@@ -1,33 +1,48 @@
 """Compile a Triton kernel once for each variant, and launch it with little work on the host.
 
 Calling a `triton.jit` function inspects every argument and compiles afresh when an integer becomes 1 or a multiple of
-16, or a pointer loses its alignment. Here the signature is given to the compiler outright, so a variant depends only
-on the tensors' dtypes and on the `tl.constexpr` arguments: no length, batch size or address ever recompiles.
+16, or a pointer loses its alignment. Here the annotations give the compiler the signature outright, so a variant
+depends only on the first argument's dtype and on the `tl.constexpr` arguments: no length, batch size or address ever
+recompiles. A pointer may be a tensor, or a plain address, which lets one allocation hold all working space.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import triton
+import triton.language as tl
+from torch import Tensor
 from triton.compiler import ASTSource
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+ABSENT = 0
+"""The address of an optional argument that is not given."""
 
+if TYPE_CHECKING:
+    Flags: TypeAlias = tl.tensor
+    Shorts: TypeAlias = tl.tensor
+    Ints: TypeAlias = tl.tensor
+    Longs: TypeAlias = tl.tensor
+    Floats: TypeAlias = tl.tensor
+    Doubles: TypeAlias = tl.tensor
+else:
+    Flags, Shorts, Ints, Longs = map(tl.pointer_type, (tl.int8, tl.int16, tl.int32, tl.int64))
+    Floats, Doubles = map(tl.pointer_type, (tl.float32, tl.float64))
+
+_DTYPES = {
+    "int8": torch.bool,
+    "int16": torch.int16,
+    "int32": torch.int32,
+    "int64": torch.int64,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+_FIRST_ARGUMENTS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 _REGISTERS = 65_536  # for one program, on every card that Triton supports
 
-# Masks are read as bytes: turning a byte into a bit would make the load wait for memory, which defeats prefetching.
-_POINTERS = {
-    torch.bool: "*i8",
-    torch.int16: "*i16",
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-}
-
-Argument = torch.Tensor | int
+Pointer = Tensor | int
+Launch = tuple[Callable[..., None], object, object]
 
 
 def device_function(function: Callable[..., Any]) -> Any:
@@ -35,43 +50,62 @@ def device_function(function: Callable[..., Any]) -> Any:
     return triton.jit(function)
 
 
-class Kernel:
-    """Decorator for a Triton kernel whose first argument is a tensor and whose `tl.constexpr` arguments come last.
+def workspace(like: Tensor, *sizes: int) -> list[Pointer]:
+    """Allocate working space beside the float32 tensor `like`, in parts of so many 4-byte words.
 
-    An integer argument is annotated `tl.int32` or `tl.int64`.
+    Returns the memory, which the caller must hold until its launches are made, and then a pointer to each part.
+    """
+    if INTERPRETED:  # it takes no addresses, and tests can then see one part overrun into another
+        return [like, *(like.new_empty(size + size % 2) for size in sizes)]
+    memory = like.new_empty(sum(sizes) + len(sizes))
+    parts: list[Pointer] = [memory]
+    address = memory.data_ptr()
+    for size in sizes:
+        parts.append(address if size else ABSENT)
+        address += 4 * (size + size % 2)  # so that any part can hold float64
+    return parts
+
+
+class Kernel:
+    """Decorator for a Triton kernel whose `tl.constexpr` arguments come last.
+
+    The first argument is a tensor, annotated `tl.tensor` if its dtype varies. Any other has its type as its annotation.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = triton.jit(function)
-        self._binaries: dict[tuple[object, ...], Any] = {}
+        self.name, self._annotations = function.__name__, function.__annotations__
+        self._launches: dict[tuple[object, ...], Launch] = {}
 
     def __call__(self, grid: tuple[int, int], *arguments: Any, constants: tuple[int, ...], warps: int) -> None:
         """Launch `grid` programs of `warps` warps on the current stream of the first argument's device."""
-        device = arguments[0].device
-        if 0 in grid or device.type == "meta":
+        first = arguments[0]
+        if 0 in grid or first.is_meta:
             return
         if INTERPRETED:
-            self.function[grid](*arguments, *constants)
+            self.function[grid](*map(_as_tensor, arguments, self._annotations.values()), *constants)
             return
-        dtypes = [argument.dtype for argument in arguments if not isinstance(argument, int)]
-        key = (device, constants, warps, *dtypes)
+        device = first.get_device()
+        key = device, first.dtype, constants, warps
         # Triton compiles for, loads onto and launches on the current device, wherever the tensors are.
-        with torch.cuda.device(device):
-            binary = self._binaries.get(key)
-            if binary is None:
-                binary = self._binaries[key] = self.compile(arguments, constants, warps)
-            binary[(*grid, 1)](*arguments, *constants)
+        current = torch.cuda._exchange_device(device)
+        try:
+            if key not in self._launches:
+                binary = self.compile(first.dtype, constants, warps)
+                self._launches[key] = binary.run, binary.function, binary.packed_metadata
+            run, function, metadata = self._launches[key]
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            run(*grid, 1, stream, function, metadata, None, None, None, *arguments, *constants)
+        finally:
+            if current != device:
+                torch.cuda._maybe_exchange_device(current)
 
-    def compile(
-        self, arguments: tuple[Argument, ...], constants: tuple[int, ...], warps: int, target: Any = None
-    ) -> Any:
-        """Compile the variant that serves these arguments, for a `GPUTarget` or else the current device."""
+    def compile(self, dtype: torch.dtype, constants: tuple[int, ...], warps: int, target: Any = None) -> Any:
+        """Compile a variant, for a `GPUTarget` or else the current device."""
         parameters = self.function.params
-        signature = {
-            parameter.name: parameter.annotation if isinstance(argument, int) else _POINTERS[argument.dtype]
-            for parameter, argument in zip(parameters, arguments)
-        }
-        names = [parameter.name for parameter in parameters[len(arguments) :]]
+        names = [parameter.name for parameter in parameters if parameter.is_constexpr]
+        signature = {parameter.name: parameter.annotation for parameter in parameters}
+        signature[parameters[0].name] = _FIRST_ARGUMENTS[dtype]
         source = ASTSource(
             self.function, signature | dict.fromkeys(names, "constexpr"), dict(zip(names, constants, strict=True))
         )
@@ -80,3 +114,11 @@ class Kernel:
         # Left to itself the assembler spills a few values to stay under a round number of registers.
         options["maxnreg"] = min(255, _REGISTERS // (32 * warps))
         return triton.compile(source, target=target, options=options)
+
+
+def _as_tensor(argument: Pointer, annotation: Any) -> Pointer:
+    """The interpreter takes a pointer's type from its tensor."""
+    if not isinstance(annotation, tl.pointer_type):
+        return argument
+    dtype = _DTYPES[annotation.element_ty.name]
+    return argument.view(dtype) if isinstance(argument, Tensor) and argument.numel() else torch.empty(0, dtype=dtype)

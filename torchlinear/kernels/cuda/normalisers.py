@@ -7,15 +7,15 @@ Each entry is summed about its own maximum, so the result is exact where a produ
 
 import triton.language as tl
 
-from torchlinear.kernels.cuda.launch import Kernel
-from torchlinear.kernels.cuda.step import INF, exp, safe_shift
+from torchlinear.kernels.cuda.launch import Floats, Kernel
+from torchlinear.kernels.cuda.tiles import INF, exp, safe_shift
 
 
 @Kernel
 def multiply_logs(
-    scores: tl.tensor,
-    table: tl.tensor,
-    result: tl.tensor,
+    scores: Floats,
+    table: Floats,
+    result: Floats,
     num_rows: tl.int64,
     num_histories: tl.int32,
     num_labels: tl.int32,
@@ -42,11 +42,11 @@ def multiply_logs(
 
 @Kernel
 def differentiate_factor(
-    own: tl.tensor,
-    other: tl.tensor,
-    result: tl.tensor,
-    gradient: tl.tensor,
-    partial_sums: tl.tensor,
+    own: Floats,
+    other: Floats,
+    result: Floats,
+    gradient: Floats,
+    partial_sums: Floats,
     num_own: tl.int64,
     num_other: tl.int64,
     own_stride: tl.int64,
