@@ -126,9 +126,12 @@ def peer_operations() -> float:
     import torchcrf
 
     peer = torchcrf.CRF(9)
-    return operations_a_step(
-        lambda length: peer(torch.zeros(length, 2, 9, requires_grad=True), torch.zeros(length, 2).long()).backward()
-    )
+
+    def train(length: int) -> None:
+        labels = torch.zeros(length, 2, dtype=torch.long)
+        peer(torch.zeros(length, 2, 9, requires_grad=True), labels, labels == 0).backward()
+
+    return operations_a_step(train)
 
 
 def report(against: Path | None, with_peer: bool) -> Iterator[str]:

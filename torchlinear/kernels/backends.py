@@ -57,6 +57,17 @@ def backend_for(scores: Tensor, transitions: Tensor, function: str = "forward_ba
     return "triton" if served else "reference"
 
 
+def direct_route(scores: Tensor) -> ModuleType | None:
+    """Return `cuda.direct`, if `scores` are where the Triton kernels serve."""
+    name = forced.get()
+    return _direct() if name == "triton" or (name is None and scores.is_cuda and _has_triton()) else None
+
+
+@functools.cache
+def _direct() -> ModuleType:
+    return importlib.import_module("torchlinear.kernels.cuda.direct")
+
+
 def numba_serves(tensor: Tensor) -> bool:
     """Whether work on `tensor` that is not a chain's, such as a sparse product, may go to the CPU's own kernels."""
     return tensor.is_cpu and forced.get() != "reference"

@@ -10,6 +10,7 @@ second derivatives always use the definition.
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -57,6 +58,12 @@ def marginals(
     fuse = _may_fuse(scores) and not ops.recorded(scores, transitions)
     results: tuple[Tensor, ...] | None = backends.run_fused("marginals", *inputs) if fuse else None
     return ops.forward_backward(*inputs, marginals=True)[:2] if results is None else results
+
+
+def direct_route(scores: Tensor) -> ModuleType | None:
+    """Return `cuda.direct`, which fuses all of a CRF's usual calls, if it may serve these padded `scores`."""
+    route = None if torch.compiler.is_compiling() else backends.direct_route(scores)
+    return route if route and _may_fuse(scores) else None
 
 
 def _may_fuse(scores: Tensor) -> bool:

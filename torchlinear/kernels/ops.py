@@ -59,7 +59,7 @@ def scaled(by_row: Tensor, by_table: Tensor, offsets: Tensor, on_value: Tensor) 
 def scale_gradients(ctx: Any, on_value: Tensor) -> tuple[Tensor, Tensor]:
     """Carry `on_value` through the two gradients that `ctx` saved last: one launch on a GPU, and often no work."""
     scores, transitions, offsets, *_, by_row, by_table = ctx.saved_tensors
-    if _plain(on_value):
+    if plain_gradient(on_value):
         if scale := backends.own_kernel("scale_gradients", scores, transitions):
             both: tuple[Tensor, Tensor] = scale(by_row, by_table, offsets.contiguous(), on_value, scores.dtype)
             return both
@@ -131,7 +131,7 @@ class _EagerSweep(torch.autograd.Function):
         return *scale_gradients(ctx, on_value), *[None] * 7
 
 
-def _plain(gradient: Tensor) -> bool:
+def plain_gradient(gradient: Tensor) -> bool:
     """Whether a backward pass may hand `gradient` to a kernel that neither autograd nor vmap can see into."""
     batched = transformed() or torch._C._functorch.is_legacy_batchedtensor(gradient)
     return type(gradient) is Tensor and not batched and not torch.is_grad_enabled()

@@ -76,6 +76,9 @@ class ChainModel(Model):
             class_weights: [K], a further factor of that term, by the token's label.
             max_margin: use the structured hinge loss, with `costs` as the margins; by default 1 for a wrong label.
         """
+        usual = weights is costs is token_weights is class_weights is None and not (label_smoothing or max_margin)
+        if usual and (loss := self._direct_loss(inputs, labels, mask, reduction)) is not None:
+            return loss
         options = LossOptions(costs, label_smoothing, token_weights, class_weights, max_margin)
         partial = isinstance(labels, Tensor) and labels.dtype == torch.bool
         chain: Chain = self(inputs, mask) if partial else self._unnormalised(inputs, mask)
@@ -107,6 +110,10 @@ class ChainModel(Model):
         if ops.readable(gold):
             diagnosis.check_labels(gold, chain.live, chain.layout, self.num_labels)
         return chain, gold
+
+    def _direct_loss(self, inputs: Any, labels: Tensor, mask: Mask, reduction: str) -> Tensor | None:
+        """Return the loss with no options, if it can be had without making a chain."""
+        return None
 
     def _loss_with_options(
         self, chain: Chain, labels: Tensor, options: LossOptions, reduction: str, weights: Tensor | None

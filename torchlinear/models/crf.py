@@ -3,11 +3,13 @@
 p(y | x) = exp(sum_t scores(x)[t, y_t] + transitions[y_t-1, y_t]) / Z(x)
 """
 
+from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchlinear.inference.chain import Chain
+from torchlinear.kernels import fused
 from torchlinear.models.base import ChainModel, Mask
 from torchlinear.models.encoders import with_mask
 from torchlinear.models.transitions import Table, Transitions
@@ -44,3 +46,21 @@ class CRF(ChainModel):
     def forward(self, inputs: Any, mask: Mask = None) -> Chain:
         """Return the distribution over labels, for scores [B,T,K] (after the encoder) and `mask` [B,T]."""
         return Chain(self.encode(with_mask(self.encoder, inputs, mask)), self.transitions(), mask)
+
+    def decode(self, inputs: Any, mask: Mask = None) -> Tensor:
+        """Return the most probable labels [B,T], -100 where masked."""
+        route = self._direct_route(inputs)
+        labels: Tensor | None = route.decode(inputs, mask, self.num_labels, self.transitions) if route else None
+        return super().decode(inputs, mask) if labels is None else labels
+
+    def _direct_loss(self, inputs: Any, labels: Tensor, mask: Mask, reduction: str) -> Tensor | None:
+        route = self._direct_route(inputs)
+        return route.nll(inputs, labels, mask, reduction, self.num_labels, self.transitions) if route else None
+
+    def _direct_route(self, inputs: Any) -> ModuleType | None:
+        """Return a GPU's shortcut past `forward`, unless an encoder, a subclass or a hook has a part in the call."""
+        route = fused.direct_route(inputs) if self.order == 1 and isinstance(inputs, Tensor) else None
+        if route is None or self.encoder is not None or type(self) is not CRF or "forward" in self.__dict__:
+            return None
+        hooks = self._forward_pre_hooks or self._forward_hooks or self._backward_pre_hooks or self._backward_hooks
+        return None if hooks or nn.modules.module._has_any_global_hook() else route

@@ -1,5 +1,6 @@
 """What the Triton kernels must do beyond the common laws, in the interpreter and on a card alike."""
 
+import functools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from hypothesis import strategies as st
 
 import torchlinear as tl
+from tests.kernels.cuda import scenarios
 from tests.kernels.fused_laws import FusedLaws
 from tests.kernels.laws import InferenceLaws
 from tests.oracle import random_case
@@ -27,6 +29,11 @@ class SweepLaws(InferenceLaws, FusedLaws):
     dtypes = (torch.float32,)
     orders = (1,)
     test_a_label_out_of_range_gives_nan = None  # on a device it is an assert
+
+    @pytest.fixture(autouse=True)
+    def _plan_afresh(self, monkeypatch):
+        """Tests change the constants on which the plans depend."""
+        monkeypatch.setattr(losses, "share_out", losses.share_out.__wrapped__)
 
     def agrees_with_the_reference(self, case, reduction):
         arguments = case.scores, case.transitions, case.offsets, case.mask
@@ -183,6 +190,29 @@ class TritonLaws(SweepLaws):
                 return values, batched, [torch.autograd.grad(v, inputs) for v in values], model.decode(scores, mask)
 
         self.close(results("triton"), results("reference"), torch.float32)
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_the_direct_route_equals_the_reference_in_every_kind_of_backward_pass(self, dtype, monkeypatch):
+        crf, leaf, labels, mask = scenarios.problem(3, self.device, dtype, batch=3, length=4)
+        inputs, labels[0, 1] = (leaf, crf.transitions.weight), -100
+
+        def results(backend):
+            with tl.use_backend(backend):
+                # Time comes first in memory, and the mask holds integers.
+                scores, gold, flags = (x.transpose(0, 1).contiguous().transpose(0, 1) for x in (leaf, labels, mask * 2))
+                loss, best = crf.loss(scores, gold, flags, reduction="token_mean"), crf.decode(scores, flags)
+                with torch.no_grad():
+                    unmasked = crf.loss(scores, gold, reduction="sum")
+            gradient, factors = functools.partial(torch.autograd.grad, inputs=inputs), loss.new_tensor([2.0, 3.0])
+            kept = [gradient(loss * factor, retain_graph=True) for factor in factors]
+            batched = gradient(loss, grad_outputs=factors, retain_graph=True, is_grads_batched=True)
+            graphed = gradient(loss, create_graph=True)
+            curved = gradient(graphed[1].square().sum(), retain_graph=True)
+            return loss, best, unmasked, kept, batched, graphed, curved, gradient(loss * 5)
+
+        expected = results("reference")
+        monkeypatch.setattr(tl.Chain, "__init__", None)
+        torch.testing.assert_close(results("triton"), expected)
 
     @pytest.mark.slow
     @pytest.mark.parametrize("shape", [(3,), (4, 3), (70,), (71, 70)])

@@ -53,16 +53,20 @@ def _strict_interpreter(monkeypatch):
         is_flag = scalar.data.dtype == bool
         return original(shape, interpreter.TensorHandle(scalar.data, triton.language.int1) if is_flag else scalar)
 
-    def poisoned(tensor, *shape, original=torch.Tensor.new_empty, **options):
-        fresh = original(tensor, *shape, **options)
-        return fresh.fill_(math.nan if fresh.is_floating_point() else 30_000)
+    def poisoned(original):
+        def allocate(*arguments, **options):
+            fresh = original(*arguments, **options)
+            return fresh.fill_(math.nan if fresh.is_floating_point() else 30_000)
+
+        return allocate
 
     monkeypatch.setattr(builder, "create_masked_load", bounded(builder.create_masked_load, 0))
     monkeypatch.setattr(builder, "create_masked_store", bounded(builder.create_masked_store, 1))
     monkeypatch.setattr(builder, "create_splat", splat)
     monkeypatch.setattr(interpreter, "_patch_lang", prepare)
     monkeypatch.setattr(launch.Kernel, "__call__", call)
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
     monkeypatch.setattr(chain, "_DRAWS", 4096)  # the interpreter takes as long for many lanes as for one
 
 

@@ -130,6 +130,20 @@ def test_a_feature_tagger_trains_on_the_device_with_few_waits(options):
     assert tl.load("tagger.model").predict(scenarios.SENTENCES) == scenarios.LABELS
 
 
+def test_the_questions_that_wait_do_so_as_often_at_any_length():
+    def waits(length):
+        crf, scores, _, mask = scenarios.problem(3, "cpu", batch=2, length=length)
+        with Simulation() as simulation:
+            crf.to(DEVICE)
+            padded = crf(scores.detach().to(DEVICE), mask.fill_(True).to(DEVICE))
+            packed = crf(padded.scores, tl.Layout.from_lengths([length] * 2).to(DEVICE))
+            simulation.waits.clear()
+            padded.span_log_prob([tl.Span(0, 1, [2, 0])]), packed[1]
+        return simulation.waits
+
+    assert waits(4) == waits(9) and 0 < waits(4).total() <= 8
+
+
 def test_a_large_column_is_rescaled_on_the_device():
     inputs, labels = tables.table(1, 1e7, 2e7)
     model, batches = (

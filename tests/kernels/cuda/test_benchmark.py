@@ -18,13 +18,15 @@ def _brief(monkeypatch):
     monkeypatch.setattr(gpu, "SECONDS_A_CELL", 0.0)
 
 
-def report(*options, code=0):
+def report(*options, code=0, tagger=False):
+    options = *options, *["--no-tagger"] * (not tagger)
     assert gpu.main(["--device", "cpu", "--small", "--output", "table.md", *options]) == code
     return Path("table.md").read_text()
 
 
+@pytest.mark.heavy
 def test_it_writes_a_full_table_that_names_the_device():
-    text = report()
+    text = report(tagger=True)
     assert "not a GPU" in text and "| torchlinear | softmax | pytorch-crf | reference |" in text
     assert (
         len(re.findall(r"^\| \w+ \| 2 \| 8 \| 9 \| b?float\d+ (\| [\d,.]+ ){4}(\| [\d,.]+x ){2}\|$", text, re.M)) == 4
@@ -65,7 +67,7 @@ def test_a_row_is_on_disk_before_the_next_begins(monkeypatch):
 )
 def test_a_cell_that_raises_costs_only_itself(error, shown, code, monkeypatch):
     monkeypatch.setattr(tl.CRF, "decode", mock.Mock(side_effect=error))
-    rows = [row for row in report("--no-tagger", code=code).splitlines() if shown in row]
+    rows = [row for row in report(code=code).splitlines() if shown in row]
     assert len(rows) == 5 and all(row.startswith("| decode |") for row in rows)
 
 

@@ -60,7 +60,7 @@ def variants():
     """All but the smallest are slow to compile."""
     for tiling, paired, capability in itertools.product(plan.SWEEPS, [False, True], [90, 80]):
         quick = (tiling.block, paired, capability) == (16, False, 90)
-        yield pytest.param(tiling.block, paired, capability, marks=() if quick else pytest.mark.slow)
+        yield pytest.param(tiling.block, paired, capability, marks=pytest.mark.heavy if quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("num_labels", "paired", "capability"), list(variants()))
@@ -79,6 +79,7 @@ def test_each_variant_compiles_and_up_to_64_labels_no_sweep_spills(num_labels, p
             assert re.search(r"STACK:0 .*LOCAL:0", usage), f"{binary.name}: {usage}"
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("num_labels", [9, *(pytest.param(size, marks=pytest.mark.slow) for size in (17, 45))])
 def test_a_step_sums_within_threads_and_paired_scores_cost_little_more(num_labels):
     """The compiler chooses the layout. If it lays the sum along a warp's lanes, each column takes ten shuffles."""

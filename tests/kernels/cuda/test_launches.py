@@ -1,5 +1,6 @@
 """The device path through the public calls, on meta tensors: no waits, no stray tensors, and few launches."""
 
+import functools
 import itertools
 
 import pytest
@@ -38,9 +39,9 @@ def count(model, scores, labels, mask, **options):
 @pytest.mark.parametrize("reduction", ["mean", "token_mean", "sum", "none"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_crf_takes_at_most_12_and_4_launches(dtype, reduction):
-    weights = torch.empty(3, device="meta")
-    for constrained, mask, own_dtype in itertools.product([False, True], [None, torch.bool, torch.long], [False, True]):
-        model = on_meta(constrained=constrained, dtype=dtype if own_dtype else torch.float32)
+    masks, weightings = [None, torch.bool, torch.long], [None, torch.empty(3, device="meta")]
+    for dressed, mask, weights in itertools.product([False, True], masks, weightings):
+        model = on_meta(constrained=dressed, dtype=dtype if dressed or mask == torch.bool else torch.float32)
         short, long = (count(model, *batch(T, dtype, mask), reduction=reduction, weights=weights) for T in (1, 1000))
         assert short == long
         assert len(long[0]) <= 12 and len(long[1]) <= 4, long
@@ -61,10 +62,62 @@ def test_a_packed_batch_keeps_to_the_budget():
     assert len(training) <= 12 and len(decoding) <= 4
 
 
-@pytest.mark.parametrize("length", [2, 100_000])
-def test_a_memm_takes_at_most_16_and_8_launches(length):
-    training, decoding = count(on_meta(tl.MEMM), *batch(length, torch.bfloat16))
+@pytest.mark.parametrize(
+    ("length", "mask", "paired"), [(2, torch.long, False), (900, torch.long, True), (100_000, torch.bool, False)]
+)
+def test_a_memm_takes_at_most_16_and_8_launches(length, mask, paired):
+    training, decoding = count(on_meta(tl.MEMM), *batch(length, torch.bfloat16, mask, paired))
     assert len(training) <= 16 and len(decoding) <= 8, (training, decoding)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"scores": torch.empty(3, 4, K + 1, device="meta")}, ValueError, "scores must have shape"),
+        ({"scores": torch.empty(3, 4, K, device="meta").long()}, TypeError, "floating-point"),
+        ({"mask": torch.empty(4, 3, device="meta")}, ValueError, "mask must have shape"),
+        ({"mask": torch.empty(3, 4)}, ValueError, "mask must be on meta"),
+        ({"mask": [4, 4, 4]}, TypeError, "mask must be a tensor"),
+        ({"labels": torch.empty(3, 5, device="meta").long()}, ValueError, "labels must have shape"),
+        ({"labels": torch.zeros(3, 4).long()}, ValueError, "labels must be on meta"),
+        ({"labels": torch.empty(3, 4, device="meta")}, TypeError, "labels must be integers"),
+        ({"reduction": "average"}, ValueError, "reduction must be one of"),
+        ({"model": tl.CRF(K)}, ValueError, "the model must be on meta"),
+    ],
+)
+def test_bad_input_is_refused_on_the_direct_route_as_on_any_other(change, error, message):
+    usual = dict(zip(("scores", "labels", "mask"), batch(4)), model=on_meta(), reduction="mean")
+    scores, labels, mask, model, reduction = (usual | change).values()
+    with tl.use_backend("triton"):
+        with pytest.raises(error, match=message):
+            model.loss(scores, labels, mask, reduction=reduction)
+        if not change.keys() & {"labels", "reduction"}:
+            with pytest.raises(error, match=message):
+                model.decode(scores, mask)
+
+
+@pytest.mark.parametrize("way", ["hook", "global hook", "subclass", "attribute", "encoder"])
+def test_the_direct_route_skips_nothing_that_a_user_added(way, request):
+    model, calls = on_meta(), []
+
+    def forward(self, *inputs):
+        calls.append(self)
+        return tl.CRF.forward(self, *inputs)
+
+    if way == "hook":
+        model.register_forward_hook(lambda module, *_: calls.append(module))
+    elif way == "global hook":
+        hook = torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module))
+        request.addfinalizer(hook.remove)
+    elif way == "subclass":
+        model.__class__ = type("Mine", (tl.CRF,), {"forward": forward})
+    elif way == "attribute":
+        model.forward = functools.partial(forward, model)
+    else:
+        model.encoder = torch.nn.Identity()
+        model.encoder.register_forward_hook(lambda *_: calls.append(model))
+    count(model, *batch(4))
+    assert calls.count(model) == 2
 
 
 def _summed(value):
@@ -128,6 +181,7 @@ def test_no_program_takes_over_2000_steps_on_a_sequence_of_100_000(num_labels, p
     assert gpu_counts.longest_program("5 samples", num_labels, 100_000, paired) == 100_000
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("order", "paired", "num_labels"), [(1, False, 9), (2, True, 64)])
 def test_without_triton_a_loss_takes_at_most_17_operations_a_step(order, paired, num_labels):
     assert 5 < gpu_counts.reference_operations("loss", order, paired, num_labels) <= 17

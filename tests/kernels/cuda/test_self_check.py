@@ -63,6 +63,14 @@ def test_a_wrong_answer_warns_once_and_rules_out_the_device(backend, name):
     assert len(caught) == 1 and "reference will serve from now on" in str(caught[0].message)
 
 
+def test_only_kernels_that_have_passed_are_open_to_the_direct_route(backend):
+    assert not self_check.has_passed("viterbi", SCORES, "a")
+    assert passes(backend) and self_check.has_passed("viterbi", SCORES, "a")
+    assert not self_check.has_passed("viterbi", SCORES.half(), "a") and not self_check.has_passed("topk", SCORES, "a")
+    self_check._wrong.add(SCORES.get_device())
+    assert not self_check.has_passed("viterbi", SCORES, "a")
+
+
 def test_after_an_error_the_check_is_tried_again_ever_more_rarely(backend):
     backend.viterbi.side_effect = RuntimeError("called a synchronizing CUDA operation")
     with pytest.warns(RuntimeWarning, match="until they pass.*synchronizing") as caught:

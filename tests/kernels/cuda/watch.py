@@ -68,7 +68,7 @@ class Watch(TorchDispatchMode):
 
 @contextlib.contextmanager
 def watching(calls=None):
-    """Watch work on meta tensors, and give the list of launches. Triton's are also added to `calls`, in full."""
+    """Watch work on meta tensors, and give the list of launches. Triton's are added to `calls`, with their sizes."""
     watch, calls = Watch(), [] if calls is None else calls
 
     def launch(kernel, grid, *arguments, constants, warps):
@@ -76,7 +76,9 @@ def watching(calls=None):
         assert all(tensor.is_meta for tensor in tensors)
         assert len(arguments) + len(constants) == len(kernel.function.arg_names)
         watch.launches.append(kernel.name)
-        calls.append((kernel, grid, dict(zip(kernel.function.arg_names, arguments)), constants, warps))
+        # Autograd would copy a gradient that is still held here.
+        numbers = {name: value for name, value in zip(kernel.function.arg_names, arguments) if type(value) is int}
+        calls.append((kernel, grid, numbers, constants, warps))
 
     with mock.patch.object(Kernel, "__call__", launch), watch:
         yield watch.launches

@@ -15,7 +15,7 @@ from torchlinear.kernels.cuda.local import fold_normalisers
 from torchlinear.kernels.cuda.losses import WARPS_WANTED, forward_backward, local_loss, partial_loss, scale_gradients
 from torchlinear.kernels.cuda.normalisers import differentiate_factor, multiply_logs
 from torchlinear.kernels.cuda.paths import draw_paths, rank_paths
-from torchlinear.kernels.cuda.plan import chunks_for, cross, list_rows, plan_for, plan_or_obstacle, sweep
+from torchlinear.kernels.cuda.plan import Plan, chunks_for, cross, list_rows, plan_for, plan_or_obstacle, sweep
 from torchlinear.kernels.cuda.reduction import ROWS
 from torchlinear.kernels.cuda.viterbi import decode_chunks, trace_chunks
 from torchlinear.kernels.rows import IGNORE
@@ -37,19 +37,25 @@ def viterbi(
     scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int
 ) -> tuple[Tensor, Tensor]:
     """Return the best labels [N] and their score [B]. Ties go to the lowest label, from the last position back."""
-    plan = plan_for(scores, transitions)
-    scores = plan.converted(scores)
-    size, num_rows, num_sequences = plan.num_labels, scores.shape[0], offsets.shape[0] - 1
+    plan, labels = plan_for(scores, transitions), offsets.new_empty(scores.shape[0])
+    return labels, search(plan, plan.converted(scores), transitions, offsets, mask, length, labels)
+
+
+def search(
+    plan: Plan, scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, length: int, labels: Tensor
+) -> Tensor:
+    """Write the best `labels` and return their score. The rows may have one axis, or the two of a padded batch."""
+    size, num_rows, num_sequences = plan.num_labels, labels.numel(), offsets.shape[0] - 1
     chunks = chunks_for(plan, num_sequences, length)
     programs = num_sequences * chunks[1]
     _memory, order, pointers = workspace(transitions, num_rows, (num_rows * size + 1) // 2)
-    labels, best_scores = offsets.new_empty(num_rows), transitions.new_empty(num_sequences)
+    best_scores = transitions.new_empty(num_sequences)
     scanned: list[Pointer] = [ABSENT] * 5
     if chunks[1] > 1:
         _more, counts, maps, parts = workspace(
             transitions, num_sequences, (programs + num_sequences) * size, 2 * programs
         )
-        list_rows(scores, transitions, offsets, mask, [order, counts])
+        list_rows(plan, scores, transitions, offsets, mask, [order, counts])
         crossed = cross(plan, scores, transitions, offsets, [order, counts], chunks, maximise=True)
         scanned = [counts, *crossed[1:], maps, parts]
     decode_chunks(
@@ -62,15 +68,15 @@ def viterbi(
     if chunks[1] > 1:
         arguments = best_scores, labels, offsets, order, pointers, counts, maps, parts, *chunks, size
         trace_chunks((programs, 1), *arguments, constants=(), warps=1)
-    return labels, best_scores
+    return best_scores
 
 
 def _listed(
-    scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, *sizes: int
+    plan: Plan, scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Tensor | None, *sizes: int
 ) -> tuple[Pointer, list[Pointer], list[Pointer]]:
     """List the live rows. Return the memory, `order` and `counts`, and working space of these `sizes`."""
     memory, order, counts, *rest = workspace(transitions, scores.shape[0], offsets.shape[0] - 1, *sizes)
-    list_rows(scores, transitions, offsets, mask, [order, counts])
+    list_rows(plan, scores, transitions, offsets, mask, [order, counts])
     return memory, [order, counts], rest
 
 
@@ -81,7 +87,7 @@ def topk(
     plan, scores, k = plan_for(scores, transitions), scores.float(), int(k)
     size, num_rows, num_sequences = plan.num_labels, scores.shape[0], offsets.shape[0] - 1
     _memory, listing, space = _listed(
-        scores, transitions, offsets, mask, num_sequences * 2 * size * (k + 1), num_rows * size * k
+        plan, scores, transitions, offsets, mask, num_sequences * 2 * size * (k + 1), num_rows * size * k
     )
     paths, best_scores = offsets.new_full((k, num_rows), IGNORE), transitions.new_empty(num_sequences, k)
     arguments = scores, transitions, offsets, *listing, *space, paths, best_scores, k, num_rows, size
@@ -95,7 +101,7 @@ def sample(
     """Draw paths [S,N], turning each of the float64 `uniforms` [S,N] into one label."""
     plan, scores = plan_for(scores, transitions), scores.float()
     size, (num_draws, num_rows), num_sequences = plan.num_labels, uniforms.shape, offsets.shape[0] - 1
-    _memory, listing, (alpha,) = _listed(scores, transitions, offsets, mask, num_rows * size)
+    _memory, listing, (alpha,) = _listed(plan, scores, transitions, offsets, mask, num_rows * size)
     sweep(plan, scores, transitions, offsets, listing, chunks_for(plan, num_sequences, length), (alpha, None), size)
     paths = offsets.new_full(uniforms.shape, IGNORE)
     draw_paths(
@@ -119,7 +125,9 @@ def hessian_product(
     """Multiply each sequence's Hessian of log Z by a direction: like the scores, and [B,K+1,K+1]."""
     plan, scores = plan_for(scores, transitions), scores.float()
     size, num_sequences = plan.num_labels, offsets.shape[0] - 1
-    _memory, listing, (alpha, beta, *space) = _listed(scores, transitions, offsets, mask, *[scores.shape[0] * size] * 4)
+    _memory, listing, (alpha, beta, *space) = _listed(
+        plan, scores, transitions, offsets, mask, *[scores.shape[0] * size] * 4
+    )
     sweep(plan, scores, transitions, offsets, listing, chunks_for(plan, num_sequences, length), (alpha, beta), size)
     by_row, tables = transitions.new_zeros(scores.shape), transitions.new_zeros(transition_direction.shape)
     multiply_hessian(
@@ -137,7 +145,7 @@ def messages(
 ) -> Tensor:
     """Return alpha after each row, or `backwards` beta, as [N,K+1], less a constant a row. No token is the start."""
     plan, scores = plan_for(scores, transitions), scores.float()
-    _memory, listing, _ = _listed(scores, transitions, offsets, mask)
+    _memory, listing, _ = _listed(plan, scores, transitions, offsets, mask)
     result = transitions.new_zeros(scores.shape[0], plan.num_labels + 1)
     result[:, -1].fill_(-float("inf"))
     chunks, wanted = chunks_for(plan, offsets.shape[0] - 1, length), (None, result) if backwards else (result, None)
@@ -158,7 +166,7 @@ def messages_backward(
     """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
     plan, scores = plan_for(scores, transitions), scores.float()
     size, num_sequences = plan.num_labels, offsets.shape[0] - 1
-    _memory, listing, (flows,) = _listed(scores, transitions, offsets, mask, scores.shape[0] * size)
+    _memory, listing, (flows,) = _listed(plan, scores, transitions, offsets, mask, scores.shape[0] * size)
     by_row, tables = transitions.new_zeros(scores.shape), transitions.new_zeros(num_sequences, size + 1, size + 1)
     arguments = scores, transitions, offsets, *listing, result, gradient, flows, by_row, tables, int(backwards), size
     pull_messages((num_sequences, 1), *arguments, constants=plan.roomy, warps=plan.roomy_warps)
@@ -171,7 +179,7 @@ def local_scores(scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Ten
     scores = plan.converted(scores)
     size, num_rows, num_sequences = plan.num_labels, scores.shape[0], offsets.shape[0] - 1
     _memory, *listing = workspace(transitions, num_rows, num_sequences, num_rows, 0, num_sequences, num_sequences)
-    list_rows(scores, transitions, offsets, mask, listing)
+    list_rows(plan, scores, transitions, offsets, mask, listing)
     result = transitions.new_empty(scores.shape)
     fold_normalisers(
         (-(-num_rows // ROWS.value), 1),

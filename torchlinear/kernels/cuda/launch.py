@@ -6,6 +6,8 @@ depends only on the first argument's dtype and on the `tl.constexpr` arguments: 
 recompiles. A pointer may be a tensor, or a plain address, which lets one allocation hold all working space.
 """
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -57,13 +59,17 @@ def workspace(like: Tensor, *sizes: int) -> list[Pointer]:
     """
     if INTERPRETED:  # it takes no addresses, and tests can then see one part overrun into another
         return [like, *(like.new_empty(size + size % 2) for size in sizes)]
-    memory = like.new_empty(sum(sizes) + len(sizes))
-    parts: list[Pointer] = [memory]
+    total, places = _places(sizes)
+    memory = like.new_empty(total)
     address = memory.data_ptr()
-    for size in sizes:
-        parts.append(address if size else ABSENT)
-        address += 4 * (size + size % 2)  # so that any part can hold float64
-    return parts
+    return [memory, *[ABSENT if place is None else address + place for place in places]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _places(sizes: tuple[int, ...]) -> tuple[int, list[int | None]]:
+    """The words in all, and the byte at which each part starts. Sizes are made even, so any part can hold float64."""
+    starts = [0, *itertools.accumulate(size + size % 2 for size in sizes)]
+    return starts[-1], [4 * start if size else None for start, size in zip(starts, sizes)]
 
 
 class Kernel:
@@ -90,10 +96,10 @@ class Kernel:
         # Triton compiles for, loads onto and launches on the current device, wherever the tensors are.
         current = torch.cuda._exchange_device(device)
         try:
-            if key not in self._launches:
+            if (launch := self._launches.get(key)) is None:
                 binary = self.compile(first.dtype, constants, warps)
-                self._launches[key] = binary.run, binary.function, binary.packed_metadata
-            run, function, metadata = self._launches[key]
+                launch = self._launches[key] = binary.run, binary.function, binary.packed_metadata
+            run, function, metadata = launch
             stream = torch._C._cuda_getCurrentRawStream(device)
             run(*grid, 1, stream, function, metadata, None, None, None, *arguments, *constants)
         finally:

@@ -1,6 +1,8 @@
 """The launches of the Triton back end's losses, of log Z, and of their backward pass."""
 
+import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,7 +39,7 @@ def forward_backward(
     """Return log Z, or the NLL of `labels` [N], weighted and reduced, and its gradients if asked (else empty)."""
     plan = plan_for(scores, transitions)
     sides = [plan.converted(scores)]
-    return _evaluate(plan, sides, transitions, offsets, mask, labels, weights, length, reduction, gradients)
+    return evaluate(plan, sides, transitions, offsets, mask, labels, weights, length, reduction, gradients)
 
 
 def partial_loss(
@@ -56,7 +58,7 @@ def partial_loss(
     scores = scores.detach().float()
     scores = scores - scores.amax((1, 2) if plan.paired else 1, keepdim=True).nan_to_num_(math.nan, math.inf, 0)
     sides = [torch.where(allowed[:, None] if plan.paired else allowed, scores, -math.inf), scores]
-    return _evaluate(plan, sides, transitions, offsets, mask, None, weights, length, reduction, gradients)
+    return evaluate(plan, sides, transitions, offsets, mask, None, weights, length, reduction, gradients)
 
 
 def local_loss(
@@ -73,10 +75,39 @@ def local_loss(
     """Return a MEMM's NLL of `labels` [N], and its gradients, as `forward_backward` does."""
     plan = plan_for(scores, transitions)
     sides = [plan.converted(scores)]
-    return _evaluate(plan, sides, transitions, offsets, mask, labels, weights, length, reduction, gradients, local=True)
+    return evaluate(plan, sides, transitions, offsets, mask, labels, weights, length, reduction, gradients, local=True)
 
 
-def _evaluate(
+class Shares(NamedTuple):
+    """How the work on a loss is cut up, and the sizes of its working space."""
+
+    chunks: tuple[int, int]
+    groups: int
+    splits: int
+    tiles: int
+    num_parts: int  # of a group's value
+    entries: int  # of the table, if its gradient is wanted
+    space: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def share_out(
+    plan: Plan, num_rows: int, batch: int, length: int, apart: bool, labelled: bool, gradients: bool, sweeps: int
+) -> Shares:
+    """Plan a loss that runs so many `sweeps`."""
+    groups, tiles = batch if apart else 1, -(-plan.num_labels // plan.roomy[1]) if gradients else 1
+    room = WARPS_WANTED // (plan.roomy_warps * tiles * (groups or 1))
+    splits = max(1, min(room, -(-(length if apart else num_rows) // _ROWS)))
+    chunks = chunks_for(plan, batch, length)
+    num_parts = splits if labelled else (1 if apart else batch) * chunks[1] * sweeps
+    # A part of size 0 counts as not given, so those that are wanted get a spare word.
+    entries, messages = (plan.num_labels + 1) ** 2 * gradients, num_rows * plan.num_labels + 1 if sweeps else 0
+    listing = num_rows, batch, num_rows, (num_rows + 1) * labelled, batch, batch
+    space = *listing, messages, messages * gradients, 2 * groups * num_parts, groups * splits * entries
+    return Shares(chunks, groups, splits, tiles, num_parts, entries, space)
+
+
+def evaluate(
     plan: Plan,
     sides: list[Tensor],
     transitions: Tensor,
@@ -89,31 +120,26 @@ def _evaluate(
     gradients: bool,
     local: bool = False,
 ) -> Results:
-    """Return the value of the last scores of `sides`, less that of any before, and the gradients."""
-    scores, size, code, apart = sides[0], plan.num_labels, REDUCTIONS[reduction], reduction == "none"
-    num_rows, num_sequences, labelled = scores.shape[0], offsets.shape[0] - 1, labels is not None
-    groups, tiles = num_sequences if apart else 1, -(-size // plan.roomy[1]) if gradients else 1
-    room = WARPS_WANTED // (plan.roomy_warps * tiles * (groups or 1))
-    splits = max(1, min(room, -(-(length if apart else num_rows) // _ROWS)))
-    chunks = chunks_for(plan, num_sequences, length)
-    num_parts = splits if labelled else (1 if apart else num_sequences) * chunks[1] * len(sides)
-    entries, messages = (size + 1) ** 2 * gradients, 0 if local else num_rows * size + 1
+    """Return the value of the last scores of `sides`, less that of any before, and the gradients.
 
-    # A part of size 0 counts as not given, so those that are wanted get a spare word.
-    _memory, *listing, alpha, beta, parts, partial_counts = workspace(
-        transitions,
-        *(num_rows, num_sequences, num_rows, (num_rows + 1) * labelled, num_sequences, num_sequences),
-        *(messages, messages * gradients, 2 * groups * num_parts, groups * splits * entries),
+    With `labels`, the rows may also have the two axes of a padded batch.
+    """
+    scores, size, code, apart = sides[0], plan.num_labels, REDUCTIONS[reduction], reduction == "none"
+    num_rows = scores.shape[0] if labels is None else labels.numel()
+    num_sequences, labelled = offsets.shape[0] - 1, labels is not None
+    chunks, groups, splits, tiles, num_parts, entries, space = share_out(
+        plan, num_rows, num_sequences, length, apart, labelled, gradients, 0 if local else len(sides)
     )
+    _memory, *listing, alpha, beta, parts, partial_counts = workspace(transitions, *space)
     order, _, owners, gold, scales, shares = listing
     values = transitions.new_empty((groups,) if apart else ())
     if gradients:
-        by_row = (transitions.new_zeros if local and plan.paired else transitions.new_empty)(scores.shape)
+        by_row = (torch.zeros_like if local and plan.paired else torch.empty_like)(scores, dtype=torch.float32)
         counts = transitions.new_empty(groups, size + 1, size + 1) if apart else torch.empty_like(transitions)
     else:
         by_row, counts = transitions.new_empty(0), transitions.new_empty(0)
 
-    list_rows(scores, transitions, offsets, mask, listing, labels, weights, code)
+    list_rows(plan, scores, transitions, offsets, mask, listing, labels, weights, code)
     grid, sizes = (groups * splits, tiles), (num_rows, num_sequences, splits, code, size)
     shared = transitions, offsets, order, owners, gold, scales, shares
     if local:
@@ -150,16 +176,17 @@ def _evaluate(
 
 
 def scale_gradients(
-    by_row: Tensor, by_table: Tensor, offsets: Tensor, on_value: Tensor, dtype: torch.dtype
+    by_row: Tensor, by_table: Tensor, offsets: Tensor, on_value: Tensor, dtype: torch.dtype, last_use: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Carry the gradient `on_value`, [B] or 0-dim, through `forward_backward`'s gradients, in one launch.
 
-    Returns the gradients of the scores, in their `dtype`, and of the transitions.
+    Returns the gradients of the scores, in their `dtype`, and of the transitions. At the `last_use` of a reduced
+    loss's gradients they are scaled in place, where the dtype allows.
     """
     groups, apart, shape = on_value.numel(), on_value.dim(), by_row.shape
-    to_scores = torch.empty_like(by_row, dtype=dtype)
-    to_transitions = by_table.new_empty(by_table.shape[1:]) if apart else torch.empty_like(by_table)
-    entries, row_size, sum_tile = (shape[-1] + 1) ** 2, shape[1:].numel(), _sum_tile(shape[-1])
+    to_scores = by_row if last_use and dtype == torch.float32 else torch.empty_like(by_row, dtype=dtype)
+    to_transitions = by_table if last_use else by_table.new_empty(by_table.shape[apart:])
+    entries, row_size, sum_tile = (shape[-1] + 1) ** 2, by_row.numel() // (shape[0] or 1), _sum_tile(shape[-1])
     splits = min(WARPS_WANTED, shape[0] * row_size // (sum_tile[0] * sum_tile[1])) // (groups or 1) or 1
     scale_results(
         (groups * splits - (-entries // sum_tile[1]), 1),

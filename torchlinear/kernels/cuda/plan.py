@@ -12,7 +12,7 @@ from torchlinear.kernels.cuda.listing import list_sequences
 from torchlinear.kernels.cuda.scan import cross_chunks
 from torchlinear.kernels.cuda.sweeps import sweep_chunks
 
-MAX_LABELS = 512
+MAX_LABELS, MAX_ROWS = 512, 2**31 - 1
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2, "token_mean": 3}
 
@@ -20,7 +20,6 @@ SCAN_LENGTH = 1024
 """The length from which a sequence may be cut into chunks."""
 # The scan does K times the work, so it pays only while the card would otherwise be nearly idle.
 _SCAN_WARPS = 512
-_WHOLE = 2**31 - 1  # the size of a chunk that holds any sequence
 _SPAN = 512  # rows that a program lists at a time
 
 
@@ -69,7 +68,8 @@ class Plan(NamedTuple):
 
 
 @functools.cache
-def _plan(row_shape: torch.Size, dtype: torch.dtype, order: int, table_dtype: torch.dtype) -> Plan | str:
+def plan_of(row_shape: tuple[int, ...], dtype: torch.dtype, order: int, table_dtype: torch.dtype) -> Plan | str:
+    """Return the plan for rows of this shape and dtype, or what the kernels need and they lack."""
     num_labels, paired = row_shape[-1], len(row_shape) == 2
     if order != 1:
         return "a first-order chain"
@@ -90,14 +90,19 @@ def _plan(row_shape: torch.Size, dtype: torch.dtype, order: int, table_dtype: to
     )
 
 
+def can_reach(scores: Tensor) -> bool:
+    """Whether the kernels can be launched on the device of `scores`."""
+    return scores.is_cuda or scores.is_meta or INTERPRETED
+
+
 def plan_or_obstacle(scores: Tensor, transitions: Tensor) -> Plan | str:
     """Return the plan for an input, or what the kernels need and it lacks."""
     shape = scores.shape
-    if not (scores.is_cuda or scores.is_meta or INTERPRETED):
+    if not can_reach(scores):
         return f"tensors on a CUDA device, not on {scores.device}"
-    if shape[0] > _WHOLE:
+    if shape[0] > MAX_ROWS:
         return f"fewer than 2^31 rows, not {shape[0]}"
-    return _plan(shape[1:], scores.dtype, transitions.dim() - 1, transitions.dtype)
+    return plan_of(shape[1:], scores.dtype, transitions.dim() - 1, transitions.dtype)
 
 
 def plan_for(scores: Tensor, transitions: Tensor) -> Plan:
@@ -111,12 +116,13 @@ def plan_for(scores: Tensor, transitions: Tensor) -> Plan:
 def chunks_for(plan: Plan, num_sequences: int, length: int) -> tuple[int, int]:
     """Return the steps in a chunk, and the chunks in a sequence."""
     if length < SCAN_LENGTH or num_sequences * plan.num_labels * plan.sweep_warps > _SCAN_WARPS:
-        return _WHOLE, 1
+        return MAX_ROWS, 1
     size = math.isqrt(length - 1) + 1
     return size, -(-length // size)
 
 
 def list_rows(
+    plan: Plan,
     scores: Tensor,
     transitions: Tensor,
     offsets: Tensor,
@@ -129,14 +135,14 @@ def list_rows(
     """Launch `list_sequences`. `listing` is its `order` and `counts`, and perhaps the four arrays after them."""
     list_sequences(
         (offsets.shape[0] - 1, 1),
-        *(scores, transitions, offsets),
-        *(
-            ABSENT if mask is None else mask,
-            ABSENT if labels is None else labels,
-            ABSENT if weights is None else weights,
-        ),
+        scores,
+        transitions,
+        offsets,
+        ABSENT if mask is None else mask,
+        ABSENT if labels is None else labels,
+        ABSENT if weights is None else weights,
         *(*listing, ABSENT, ABSENT, ABSENT, ABSENT)[:6],
-        *(reduction, scores.shape[-1], scores.dim() - 2),
+        *(reduction, plan.num_labels, int(plan.paired)),
         constants=(_SPAN,),
         warps=4,
     )

@@ -85,7 +85,7 @@ def scale_results(
     num_rows: tl.int64,
     num_groups: tl.int64,
     factor_stride: tl.int64,
-    row_size: tl.int32,
+    row_size: tl.int64,
     num_splits: tl.int32,
     num_entries: tl.int32,
     apart: tl.int32,

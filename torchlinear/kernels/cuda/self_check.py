@@ -60,6 +60,13 @@ def passes(backend: ModuleType, function: str, scores: Tensor, variant: Hashable
     return key in _passed
 
 
+def has_passed(function: str, scores: Tensor, variant: Hashable) -> bool:
+    """Like `passes`, but it makes no check. Kernels that are forced need none."""
+    device = scores.get_device()
+    checked = (function, device, variant, scores.dtype) in _passed and device not in _wrong
+    return checked or backends.forced.get() == "triton"
+
+
 def _report(device: int, error: Exception) -> None:
     if isinstance(error, WrongAnswerError):
         _wrong.add(device)
