@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 from tests.kernels.cuda.checks import FUNCTIONS
 from tests.kernels.test_reference import DEFINITIONS
 from torchlinear.kernels import backends, lattice, local, ops, reference
-from torchlinear.kernels.cuda import self_check
+from torchlinear.kernels.cuda import chain, self_check
 
 SCORES = torch.empty(0, 3)
 KERNELS = [*FUNCTIONS, "log_matmul", "log_matmul_backward"]
@@ -69,6 +69,13 @@ def test_only_kernels_that_have_passed_are_open_to_the_direct_route(backend):
     assert not self_check.has_passed("viterbi", SCORES.half(), "a") and not self_check.has_passed("topk", SCORES, "a")
     self_check._wrong.add(SCORES.get_device())
     assert not self_check.has_passed("viterbi", SCORES, "a")
+
+
+def test_a_kernel_that_only_another_back_end_has_is_not_checked(monkeypatch):
+    monkeypatch.setattr(self_check, "passes", mock.Mock(return_value=True))
+    inputs = torch.empty(5, 3, device="meta"), torch.empty(4, 4, device="meta")
+    assert [chain.supports(*inputs, name) for name in ("entropy", "viterbi")] == [False, True]
+    assert self_check.passes.call_count == 1
 
 
 def test_after_an_error_the_check_is_tried_again_ever_more_rarely(backend):

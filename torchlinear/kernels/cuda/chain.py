@@ -27,10 +27,16 @@ _SIDE = 32  # the tile of the log-space product
 _ROWS_AT_LEAST = 8  # for a program of its gradient, so that it does more than write its partial sums
 
 
+def _ceiling(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
 def supports(scores: Tensor, transitions: Tensor, function: str) -> bool:
-    """Whether `function` serves the input. The first call for each variant compiles it and checks it."""
-    plan = plan_or_obstacle(scores, transitions)
-    return not isinstance(plan, str) and self_check.passes(sys.modules[__name__], function, scores, plan.sweep)
+    """Whether `function` is here and serves the input. The first call for each variant compiles it and checks it."""
+    backend, plan = sys.modules[__name__], plan_or_obstacle(scores, transitions)
+    if isinstance(plan, str) or not hasattr(backend, function):
+        return False
+    return self_check.passes(backend, function, scores, plan.sweep)
 
 
 def viterbi(
@@ -105,7 +111,7 @@ def sample(
     sweep(plan, scores, transitions, offsets, listing, chunks_for(plan, num_sequences, length), (alpha, None), size)
     paths = offsets.new_full(uniforms.shape, IGNORE)
     draw_paths(
-        (num_sequences * -(-num_draws // _DRAWS), 1),
+        (num_sequences * _ceiling(num_draws, _DRAWS), 1),
         *(scores, transitions, offsets, *listing, alpha, uniforms.double(), paths, num_draws, num_rows, size),
         constants=(plan.sweep[0], _DRAWS, plan.paired),
         warps=4,
@@ -182,16 +188,12 @@ def local_scores(scores: Tensor, transitions: Tensor, offsets: Tensor, mask: Ten
     list_rows(plan, scores, transitions, offsets, mask, listing)
     result = transitions.new_empty(scores.shape)
     fold_normalisers(
-        (-(-num_rows // ROWS.value), 1),
+        (_ceiling(num_rows, ROWS.value), 1),
         *(scores, transitions, listing[0], listing[2], result, size + 1 if plan.paired else 1, num_rows, size),
         constants=plan.roomy[:1],
         warps=plan.roomy_warps,
     )
     return result
-
-
-def _ceiling(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
 
 
 def log_matmul(scores: Tensor, table: Tensor) -> Tensor:
@@ -209,7 +211,6 @@ def log_matmul_backward(scores: Tensor, table: Tensor, result: Tensor, gradient:
     """Carry the `gradient` [N,H] of `log_matmul`'s result back to the scores and the table."""
     plan_for(scores, table)
     num_histories, num_labels = table.shape
-
     scores = scores.float()
 
     def differentiate(own: Tensor, other: Tensor, strides: tuple[int, int], shared_out: bool) -> Tensor:
