@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchlinear as tl
+from tests.cli.running import run
 from tests.pipeline.texts import DOCUMENTS, QUIET, as_document, as_text
 from torchlinear.text.documents import read_documents, write_documents
+from torchlinear.text.documents.alignment import labelled_examples
 from torchlinear.text.errors import InputError
 from torchlinear.text.readers import read
 
@@ -178,10 +180,16 @@ def test_spanish_as_running_text_scores_as_its_columns_do(data_root, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_cell_types_from_a_brat_folder(data_root):
-    train, test = (read_documents(data_root / "craft-cells" / part) for part in ("train", "test"))
-    f1 = tl.Tagger().fit(train, trainer=QUIET).evaluate(test)["f1"]
-    print(f"F1 {f1:.2%}")
-    assert f1 >= 0.665
+    folder = data_root / "craft-cells"
+    run(f"train {folder / 'train'} -o model --no-run-dir")
+    scores = run(f"evaluate model {folder / 'test'} --json").json()
+    documents = [document for part in ("train", "dev", "test") for document in read_documents(folder / part)]
+    mentions = sum(len(document.entities) for document in documents)
+    tokenizer = tl.load("model").tokenizer
+    lost = mentions - sum(len(each.spans) for document in documents for each in labelled_examples(document, tokenizer))
+    print(f"F1 {scores['f1']:.2%}; {lost} of {mentions} mentions do not fit the tokens and sentences")
+    assert sum(row["gold"] for row in scores["by_type"].values()) == 1749
+    assert scores["f1"] >= 0.665 and lost <= 0.005 * mentions
 
 
 @pytest.mark.slow
