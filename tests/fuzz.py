@@ -1,12 +1,13 @@
 """Feed damaged files to the parsers. Each must give a result or a ValueError, and soon.
 
-    python -m tests.fuzz [--seconds 60] [--seed 0] [corpus] [documents] [template] [model] [crfsuite]
+    python -m tests.fuzz [--seconds 60] [--seed 0] [corpus] [rows] [documents] [template] [model] [crfsuite]
 
 A file that does anything else is kept as fuzz-TARGET-SEED. The tests run the first seeds of the corpus target.
 """
 
 import argparse
 import contextlib
+import csv
 import faulthandler
 import functools
 import gzip
@@ -118,6 +119,20 @@ def corpus(path, generator):
             assert len(labels) == count and all(isinstance(label, str) and label for label in labels)
 
 
+def rows(path, generator):
+    """A damaged table's rows, as the csv module gives them, for a model of the whole one."""
+    from torchlinear.text.readers.rows import RowReader
+
+    original = generator.choice(CORPORA[4:7])
+    path.write_text(original, "utf-8")
+    reader, text = RowReader(read(path).schema), mutate(original.encode(), generator).decode(errors="replace")
+    lines, delimiter = text.splitlines()[2 * original.startswith("Title") :], next(d for d in ";\t," if d in original)
+    with contextlib.suppress(csv.Error):
+        for row in generator.choice([csv.reader, csv.DictReader])(lines, delimiter=delimiter):
+            example = reader.example(row)
+            assert reader.example(example) == example
+
+
 def documents(path, generator):
     from torchlinear.text.documents import read_documents, write_documents
     from torchlinear.text.documents.alignment import labelled_examples
@@ -203,7 +218,7 @@ def crfsuite(path, generator):
     import_crfsuite(path).predict([[list(token) for token in sentence] for sentence in SENTENCES])
 
 
-TARGETS = {target.__name__: target for target in (corpus, documents, template, model, crfsuite)}
+TARGETS = {target.__name__: target for target in (corpus, rows, documents, template, model, crfsuite)}
 
 
 def run_case(name, seed, path):

@@ -265,3 +265,19 @@ def test_texts_to_annotate_keep_their_other_keys_and_lose_old_annotations(tmp_pa
 
 def test_damaged_files_give_documents_or_an_error_that_names_the_file(tmp_path):
     assert 50 < sum(run_case("documents", seed, tmp_path / "input") for seed in range(300)) < 250
+
+
+def test_a_brat_pair_may_be_named_in_capitals(tmp_path):
+    (tmp_path / "A.TXT").write_text("Ada ran")
+    (tmp_path / "A.ANN").write_text("T1\tPER 0 3\tAda\n")
+    assert read_documents(tmp_path) == read_documents(tmp_path / "A.TXT") == [Document("Ada ran", [(0, 3, "PER")])]
+
+
+def test_no_span_of_label_studio_is_dropped_in_silence(tmp_path):
+    results = [
+        {"type": "Labels", "value": {"start": 0, "end": 3, "labels": ["PER"]}},
+        {"type": "taxonomy", "value": {"start": 4, "end": 7, "taxonomy": [["verb"]]}},
+    ]
+    with pytest.warns(UserWarning, match="results for a span that give no labels.*: 1 .*line 1"):
+        found = read_documents(lines(tmp_path, {"data": {"text": "Ada ran"}, "annotations": [{"result": results}]}))
+    assert found == [Document("Ada ran", [(0, 3, "PER")])]

@@ -241,3 +241,14 @@ def test_blank_lines_part_sentences_whose_numbers_repeat():
 
 def test_lists_may_have_a_title_above_them():
     assert corpus_of("Names,\n\n" + (FILES / "lists-in-cells.csv").read_text(), "a.csv").inputs == WORDS * 2
+
+
+def test_lists_of_span_labels_are_never_a_classifiers_labels():
+    rows = [["tokens", "tags"], *zip(["Ana", "We", WORDS[2]], NAMES)]
+    with pytest.raises(ValueError, match="line 2: "):
+        pairs_of(table(rows), name="data.csv")
+
+
+def test_sentences_that_nothing_parts_get_a_notice():
+    with pytest.warns(ReadingNotice, match="several full stops and no blank line"):
+        assert len(pairs_of(table([row[1:] for row in token_rows(NAMES)], " "))) == 1

@@ -25,13 +25,17 @@ _LINE = re.compile(r"[^\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
 
 def read_pair(path: Path, encoding: str | None, notes: Notes) -> Document:
     """The document of this .ann file and the .txt file beside it."""
-    text_path = path.with_suffix(".txt")
-    if not text_path.is_file():
-        raise InputError(f"its text, {text_path.name}, is not beside it", origin=Origin(str(path)))
+    if (text_path := beside(path, ".txt")) is None:
+        raise InputError(f"its text, {path.stem}.txt, is not beside it", origin=Origin(str(path)))
     text = "".join(TextFile(text_path, encoding=encoding).pieces())
     entities = units.place(text, list(_annotations(TextFile(path, encoding=encoding))), _UNITS, notes)
     rejoined = [_rejoined(text, entity) for entity in entities]
     return Document(text, rejoined, data={"file": text_path.name}, origin=Origin(str(path)))
+
+
+def beside(path: Path, suffix: str) -> Path | None:
+    """The other file of a pair, if it exists. Its suffix may be in capitals."""
+    return next(filter(Path.is_file, map(path.with_suffix, (suffix, suffix.upper()))), None)
 
 
 def _annotations(file: TextFile) -> Iterator[Annotation]:

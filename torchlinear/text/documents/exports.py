@@ -19,6 +19,7 @@ NOT_ANNOTATED = "documents that nobody has annotated, which are left out"
 NOT_ACCEPTED = "documents that were rejected or skipped, which are left out"
 YES_OR_NO = "answers of yes or no to one entity, which do not give all of a text's entities and are left out"
 SEVERAL_ANSWERS = "tasks with several annotations, of which the ground truth or else the last is taken"
+NOT_LABELS = "results for a span that give no labels, such as its choices or its taxonomy, which are passed over"
 
 _PYTHON = (units.CODE_POINTS,)
 _DOCCANO = (units.UTF16, units.CODE_POINTS, units.UTF16_CRLF_AS_ONE)
@@ -182,14 +183,13 @@ def _task(task: dict[str, Any], origin: Origin, notes: Notes | None) -> Export:
     chosen = max(reversed(given), key=lambda answer: bool(answer.get("ground_truth")))
     annotations: list[Annotation] = []
     for result in _objects(chosen, "result", origin):
-        value = result.get("value")
-        if (
-            isinstance(value, dict)
-            and "start" in value
-            and result.get("type", "labels") in ("labels", "hypertextlabels")
-        ):
+        if not isinstance(value := result.get("value"), dict) or "start" not in value:
+            continue
+        if "labels" in value or result.get("type", "labels") in ("labels", "hypertextlabels"):
             score = {"score": result.get("score")} if key == "predictions" else {}
             annotations += _annotations(value | score, origin)
+        else:
+            notes.add(NOT_LABELS, origin)
     return export._replace(annotations=annotations, predicted=key == "predictions")
 
 

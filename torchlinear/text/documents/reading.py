@@ -80,7 +80,7 @@ def _folder(folder: Path, notes: Notes) -> list[Path]:
     for name in inner:
         notes.add("folders within the folder, which are not read", folder / name)
     for path in _files(folder, (".txt",)):
-        if files[0].suffix == ".ann" and not _annotation_file(path):
+        if files[0].suffix.lower() == ".ann" and not _annotation_file(path):
             notes.add("texts that have no .ann file, which are left out", path)
     return files
 
@@ -101,8 +101,11 @@ def _has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
 
 def _annotation_file(path: Path) -> Path | None:
     """The .ann file, if this is either file of a brat pair."""
-    is_pair = path.suffix == ".ann" or (path.suffix == ".txt" and path.with_suffix(".ann").is_file())
-    return path.with_suffix(".ann") if is_pair and not path.is_dir() else None
+    if path.is_dir():
+        return None
+    return (
+        path if path.suffix.lower() == ".ann" else brat.beside(path, ".ann") if path.suffix.lower() == ".txt" else None
+    )
 
 
 def _exported(file: TextFile, notes: Notes) -> Iterator[Document]:
@@ -171,7 +174,7 @@ def _raw_folder(
         raise InputError("this folder has no .txt, .md or .jsonl file; name the files", origin=Origin(str(folder)))
     notes, read = Notes(), set(files)
     for path in sorted(folder.iterdir()):
-        if path not in read and not path.name.startswith(".") and path.suffix not in (".ann", ".conf"):
+        if path not in read and not path.name.startswith(".") and path.suffix.lower() not in (".ann", ".conf"):
             notes.add("other files and folders within the folder, which are not read", path)
     notes.tell()
     for path in files:

@@ -19,7 +19,7 @@ from torchlinear.text.readers.corpus import (
     paragraphs,
     unguard_formula,
 )
-from torchlinear.text.readers.grid import DOCUMENT_START, METADATA, SPAN_LABEL, split_blanks
+from torchlinear.text.readers.grid import DOCUMENT_START, METADATA, SPAN_LABEL, count_runs, split_blanks
 from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.sample import CONLLU_ID, Sample
 
@@ -42,6 +42,12 @@ class ColumnCorpus(Corpus):
         self._last_cells = set(sample.cells(sample.grid.width - 1))
         # Where the first column numbers the tokens, no line that starts with "#" is a token.
         self._numbered = sample.has_ids or (0 not in self.schema.inputs and "".join(sample.cells(0)).isdecimal())
+        is_unbroken = request.labelled and self.schema.inputs and self.schema.sentence is None and count_runs(file) == 1
+        if is_unbroken and sample.cells(self.schema.inputs[0])[:-1].count(".") > 1:
+            notify(
+                f"{file.name}: the first lines have several full stops and no blank line, so they are read as one "
+                "sentence; put a blank line between sentences, or give --sentence-column"
+            )
 
     def records(self) -> Iterator[Example]:
         inputs, gold = self.schema.inputs, self.schema.labels if self._labelled else ()
@@ -57,7 +63,8 @@ class ColumnCorpus(Corpus):
             for column, role in ((inputs[0], "word"), *((column, "label") for column in gold)):
                 if "" in columns[column]:
                     row = rows[columns[column].index("")]
-                    raise self.file.error(line + row, f"the {role} (column {column}) is empty")
+                    remedy = "; if this line is a title, remove it" if line + row == 1 else ""
+                    raise self.file.error(line + row, f"the {role} (column {column}) is empty{remedy}")
             tokens = columns[inputs[0]] if len(inputs) == 1 else zip(*[columns[column] for column in inputs])
             labels = list(columns[gold[0]]) if gold else None
             if gold[1:]:

@@ -101,6 +101,8 @@ def has_lists(file: TextFile, request: Request) -> bool:
     tags = {tag for row in labels for tag in row}
     longest = max(map(len, labels))
     beside = [words for words in lists if sum(len(a) == len(b) for a, b in zip(words, labels)) >= 0.8 * len(labels)]
+    if _are_bracketed(columns[label]) and are_spans(tag.strip("'\"") for tag in tags):
+        return True  # These are no classes, so words that do not fit them are an error.
     if _are_bracketed(columns[label]) or are_spans(tags):
         return longest > 1 and bool(beside)
     # A class such as "very good" is no list of labels, even beside a cell of as many words.
