@@ -99,7 +99,7 @@ def test_the_model_file_keeps_the_tokenizer(tmp_path):
 
 def test_many_entities_across_stops_make_the_model_read_paragraphs():
     documents = [tl.Document("We use Yahoo! Mail. It works!\nMail came.", [(7, 18, "APP")])] * 3
-    with pytest.warns(UserWarning, match="3 of the first 3 entities cross the end of a sentence"):
+    with pytest.warns(UserWarning, match="of the first 3 entities, 3 cross the end of a sentence"):
         chosen = tl.Tagger().fit(iter(documents), trainer=QUIET)
     with pytest.warns(UserWarning, match="whose sentences are joined for training: 3"):
         named = tl.Tagger(tokenizer="words").fit(documents, trainer=QUIET)
@@ -107,6 +107,18 @@ def test_many_entities_across_stops_make_the_model_read_paragraphs():
         ("paragraphs", 1),
         ("words", 0),
     ]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compounds_stay_whole_unless_entities_part_them():
+    whole, parted = tl.Document("At Coca-Cola.", [(3, 12, "ORG")]), tl.Document("Rome-based", [(0, 4, "LOC")])
+    for documents, tokenizer in (
+        ([whole] * 30, "compounds"),
+        ([whole] * 29, "words"),
+        ([whole] * 30 + [parted], "words"),
+    ):
+        tagger = tl.Tagger().fit(documents, trainer=QUIET)
+        assert (tagger.tokenizer, tagger.evaluate(documents)["f1"]) == (tokenizer, 1)
 
 
 def test_gazetteers_match_where_the_tokenizer_cuts_their_entries(tmp_path):

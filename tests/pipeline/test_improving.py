@@ -85,6 +85,17 @@ def test_planted_mistakes_are_the_most_doubted_in_sentences_documents_and_files(
     assert "[Cy] flew to Oslo ." in run("train train.txt --doubts 1 --folds 2 --max-iter 5").out
 
 
+def test_a_missing_inner_entity_is_doubted_and_the_others_are_not():
+    documents = [
+        tl.Document(f"{who} left the Bank of {place}.", [(0, 2, "PER"), (12, 24, "ORG"), (20, 24, "LOC")])
+        for who in ("Bo", "Cy", "Di", "Ed")
+        for place in ("Rome", "Oslo", "Peru")
+    ]
+    documents[4] = documents[4].with_entities(documents[4].entities[:2])
+    [doubt] = tl.doubtful_labels(tl.Tagger(), documents, folds=3, trainer=trainer())
+    assert doubt[:3] == (4, 12, 24) and (doubt.given[-1], doubt.suggested[-1]) == ("I-ORG", "I-ORG|B-LOC")
+
+
 def test_a_classifiers_doubt_has_the_probability_of_a_model_that_never_saw_it():
     texts, labels = [f"{word} film {n}" for n in range(4) for word in ("fine", "dull")], [1, 0] * 3 + [1, 1]
     first = tl.doubtful_labels(tl.Classifier(), texts, labels, folds=8, trainer=trainer())[0]

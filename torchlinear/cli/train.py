@@ -112,7 +112,7 @@ def train(
             "--tokenizer",
             panel=FEATURES,
             metavar="NAME",
-            help="For raw text: words, paragraphs, whitespace or characters.",
+            help="For raw text: words, compounds, paragraphs, compound-paragraphs, whitespace or characters.",
         ),
     ] = None,
     min_count: Annotated[

@@ -12,7 +12,8 @@ import numpy as np
 from torchlinear.pipeline.blocks import Array, Block, Columns
 from torchlinear.pipeline.spill import Spill
 from torchlinear.text.chunks import Chunk, cut
-from torchlinear.text.documents.alignment import choose_tokenizer, split_documents
+from torchlinear.text.documents.alignment import split_documents
+from torchlinear.text.documents.choosing import choose_tokenizer
 from torchlinear.text.documents.notes import Notes
 from torchlinear.text.errors import InputError, Origin, quote
 from torchlinear.text.examples import Example

@@ -14,11 +14,12 @@ from torchlinear.pipeline.classifier import Classifier
 from torchlinear.pipeline.parts import Parts
 from torchlinear.pipeline.tagger import Tagger
 from torchlinear.runtime.prediction import best_labels, prepare_all
-from torchlinear.text import schemes
 from torchlinear.text.documents.alignment import split_documents
 from torchlinear.text.errors import Origin
 from torchlinear.text.examples import Example
+from torchlinear.text.labels import layers
 from torchlinear.text.labels.classes import Classes
+from torchlinear.text.labels.nested import NestedTags
 from torchlinear.text.labels.posterior import PathPosterior
 from torchlinear.text.labels.tags import Tags
 from torchlinear.text.lexicon import words_of
@@ -102,6 +103,9 @@ def _in_sentences(parts: Parts, held: dict[int, Example]) -> Iterator[Doubt]:
         marginals, answers = code.marginals(posterior), code.decode(posterior.best(), chunk)
         for example, answer, first, number in zip(chunk.examples, answers, chunk.offsets, numbers):
             given = example.label
+            if isinstance(code, NestedTags):
+                spans = layers.spans_of(given) if example.spans is None else example.spans
+                given = layers.labels_of(spans, len(given))
             for start, end in _disagreements(given, answer, code.data_scheme is not None):
                 share = min(
                     float(marginals[first + at, columns[given[at]]]) if given[at] in columns else 0.0
@@ -116,7 +120,7 @@ def _disagreements(given: Sequence[str], answer: Sequence[str], are_spans: bool)
     """The stretches that have a token whose labels differ. Each is one token, or whole spans of both sides."""
     if list(given) == list(answer):
         return
-    spans = [span for side in (given, answer) for span in schemes.spans(side, ignore_plain=True)] if are_spans else []
+    spans = [span for side in (given, answer) for span in layers.spans_of(side)] if are_spans else []
     joined = {at for span in spans for at in range(span.start + 1, span.end)}
     starts = [0] * len(given)
     for at in range(len(given)):

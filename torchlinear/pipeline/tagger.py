@@ -44,8 +44,8 @@ class Tagger(Predictor, Tagging):
         hash_size: keep no vocabulary, and hash attributes to this many numbers.
         tag_dictionary: a word that came at least this many times takes only the labels it had in training; 0 is off.
         beam: decode with a beam of this width, not exactly.
-        tokenizer: how raw text is cut: "words", "paragraphs", "whitespace" or "characters". By default the training
-            documents choose one of the first two.
+        tokenizer: how raw text is cut: "words", "whitespace", "characters" or another of docs/documents.md. By default
+            the training documents choose.
         encoder: a pretrained transformer, by its name on the Hugging Face hub or its folder; "bilstm"; or a module of
             your own. It is trained with the head, and has no named features beside it unless `features` is given.
         freeze: do not train the transformer, but compute its vectors once and use them beside the features.

@@ -63,6 +63,11 @@ def test_sentences(text, expected):
 def test_the_other_tokenizers():
     assert sentences("Mr. X left . He\nran,fast\r\n", "whitespace") == ["Mr. X left . He", "ran,fast"]
     assert sentences("Zoe\u0308 1. A", "characters") == ["Z o ë 1 .", "A"]
+    assert sentences("AT&T's 1.000,5-km rod/cone, a - b. C", "compounds") == [
+        "AT&T 's 1.000,5-km rod/cone , a - b .",
+        "C",
+    ]
+    assert sentences("A-b. C", "compound-paragraphs") == ["A-b . C"]
     assert sentences("A b. C d!\nE f", "paragraphs") == ["A b . C d !", "E f"]
     assert [len(sentence.words) for sentence in split("A b. " * 200, "paragraphs")] == [501, 99]
     with pytest.raises(ValueError, match="unknown tokenizer 'spacy'; choose from words"):

@@ -9,7 +9,7 @@ from torchlinear.text import schemes
 from torchlinear.text.documents.document import Document, Mention
 from torchlinear.text.documents.notes import Notes
 from torchlinear.text.documents.tokenizer import DEFAULT_TOKENIZER, Sentence, split, word_at
-from torchlinear.text.errors import InputError, notify, quote
+from torchlinear.text.errors import InputError, quote
 from torchlinear.text.examples import Example, Parts, TokenSpan
 
 CUTS_TOKEN = (
@@ -18,9 +18,6 @@ CUTS_TOKEN = (
 )
 CROSSES_SENTENCES = "entities that cross the end of a sentence, whose sentences are joined for training"
 HAS_NO_TOKEN = "entities that cover no token, and cannot be learnt"
-
-_CHARACTERS_LOOKED_AT = 300_000
-_FEW_CROSSING, _SHARE_CROSSING = 3, 0.005
 
 
 def split_documents(
@@ -37,33 +34,6 @@ def split_documents(
         else:
             for sentence in labelled_examples(document, tokenizer, notes, number):
                 yield sentence._replace(weight=example.weight)
-
-
-def choose_tokenizer(examples: Iterable[Example]) -> tuple[str | None, Iterator[Example]]:
-    """The tokenizer for this training data, or None if it is not documents; and the examples, with none used up.
-
-    An entity that crosses the end of a sentence can never be predicted. If the first documents have many, as titles and
-    unusual abbreviations bring, the model reads whole paragraphs and learns for itself what a stop means.
-    """
-    rest, opening, notes = iter(examples), [], Notes()
-    characters = entities = 0
-    for example in rest:
-        opening.append(example)
-        if not isinstance(document := example.input, Document):
-            break
-        if document.sentences is None:
-            labelled_examples(document, DEFAULT_TOKENIZER, notes)
-        characters, entities = characters + len(document.text) + 1, entities + len(document.entities)
-        if characters > _CHARACTERS_LOOKED_AT:
-            break
-    crossing, tokenizer = notes.counts[CROSSES_SENTENCES], DEFAULT_TOKENIZER if characters else None
-    if crossing >= max(_FEW_CROSSING, _SHARE_CROSSING * entities):
-        tokenizer = "paragraphs"
-        notify(
-            f"{crossing:,} of the first {entities:,} entities cross the end of a sentence, so the model reads whole "
-            "paragraphs; the tokenizer 'words' would keep to sentences"
-        )
-    return tokenizer, chain(opening, rest)
 
 
 def sentences_of(document: Document, tokenizer: str) -> list[Sentence]:

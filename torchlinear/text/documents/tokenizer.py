@@ -16,11 +16,13 @@ import regex
 
 from torchlinear.text.errors import InputError, InputTypeError, quote
 
-Tokenizer = Literal["words", "paragraphs", "whitespace", "characters"]
+Tokenizer = Literal["words", "compounds", "paragraphs", "compound-paragraphs", "whitespace", "characters"]
 TOKENIZERS = get_args(Tokenizer)
 DEFAULT_TOKENIZER = "words"
 MAX_SENTENCE_TOKENS = 2000  # A longer one is cut, so that memory has a bound whatever the text.
-PARAGRAPH_TOKENS = 500  # For the tokenizer "paragraphs", a stop ends only a sequence of at least this many.
+# The tokenizer that has the same tokens as each of these, and keeps the sentences of a paragraph together.
+PARAGRAPHS = {"words": "paragraphs", "compounds": "compound-paragraphs"}
+PARAGRAPH_TOKENS = 500  # There, a stop ends only a sequence of at least this many.
 
 # No pattern below reads further than this from the start of its token.
 _REACH = 4096
@@ -42,24 +44,29 @@ _ABBREVIATIONS = frozenset(
     | {"fig", "figs", "eq", "ref", "vol", "pp", "nr", "al", "cf", "ca", "approx", "sp", "spp", "bzw", "vgl"}
     | {"jan", "feb", "apr", "aug", "sep", "sept", "oct", "nov", "dec"}
 )
+_WHOLE = [
+    r"[A-Za-z]{1,200}+(?=[ ,])",  # Most tokens; only a short cut.
+    rf"(?i:https?://|ftp://|www\.){_IN_ADDRESS}{{1,2000}}(?<![.,;:!?'’…])",
+    r"[A-Za-z0-9][A-Za-z0-9._+\-]{0,63}+@[A-Za-z0-9\-]{1,63}+(?:\.[A-Za-z0-9\-]{1,63}+){1,8}",
+    rf"(?:(?:[\p{{Lu}}\p{{Ll}}]\p{{M}}{{0,3}}){{1,2}}\.){{2,8}}(?!{_LETTER})",  # U.S., e.g., EE.UU.
+    rf"(?i:{_TITLES})\.",
+]
+_RUN = rf"{_LETTER}{_IN_WORD}{{0,200}}+"
+_COMPOUND = rf"{_RUN}(?:(?:[\-./&+_:]|(?<=\d),(?=\d)){_RUN}){{1,8}}+"  # Coca-Cola, AT&T, 1983-84
+_FINE = [
+    rf"\d{{1,30}}+(?:[.,:]\d{{1,30}}+){{1,8}}{_IN_WORD}{{0,200}}",  # 3.14, 1,000, 12:30pm
+    rf"{_LETTER}{_IN_WORD}{{0,1000}}",
+    rf"(?<={_IN_WORD})['’](?i:s|t|d|m|re|ve|ll)(?!{_IN_WORD})",
+    r"\.{2,30}|-{2,30}",
+    _CHARACTER,
+]
 _PATTERNS = {
-    "words": "|".join(
-        [
-            r"[A-Za-z]{1,200}+(?=[ ,])",  # Most tokens; only a short cut.
-            rf"(?i:https?://|ftp://|www\.){_IN_ADDRESS}{{1,2000}}(?<![.,;:!?'’…])",
-            r"[A-Za-z0-9][A-Za-z0-9._+\-]{0,63}+@[A-Za-z0-9\-]{1,63}+(?:\.[A-Za-z0-9\-]{1,63}+){1,8}",
-            rf"(?:(?:[\p{{Lu}}\p{{Ll}}]\p{{M}}{{0,3}}){{1,2}}\.){{2,8}}(?!{_LETTER})",  # U.S., e.g., EE.UU.
-            rf"(?i:{_TITLES})\.",
-            rf"\d{{1,30}}+(?:[.,:]\d{{1,30}}+){{1,8}}{_IN_WORD}{{0,200}}",  # 3.14, 1,000, 12:30pm
-            rf"{_LETTER}{_IN_WORD}{{0,1000}}",
-            rf"(?<={_IN_WORD})['’](?i:s|t|d|m|re|ve|ll)(?!{_IN_WORD})",
-            r"\.{2,30}|-{2,30}",
-            _CHARACTER,
-        ]
-    ),
+    "words": "|".join([*_WHOLE, *_FINE]),
+    "compounds": "|".join([*_WHOLE, _COMPOUND, *_FINE]),
     "whitespace": rf"[^{_BLANK}]{{1,2000}}",
     "characters": _CHARACTER,
 }
+_PATTERNS |= {whole: _PATTERNS[name] for name, whole in PARAGRAPHS.items()}
 _STOPS = frozenset(".!?…‼⁇⁈⁉؟۔।॥።։။។")
 _WIDE_STOPS = frozenset("。！？｡")  # No space follows these.
 _CLOSERS = frozenset("\"')]}»”’」』）】》")
@@ -89,8 +96,7 @@ def split(text: str | Iterable[str], tokenizer: str = "words") -> Iterator[Sente
 
     Args:
         text: a string, or its pieces in order.
-        tokenizer: "words"; "paragraphs", which has the same tokens and keeps the sentences of a line together;
-            "characters"; or "whitespace", for text that is already tokenised with a sentence a line.
+        tokenizer: one of `TOKENIZERS`, which docs/documents.md describes.
     """
     tokens = _tokens([text] if isinstance(text, str) else text, _pattern(check_tokenizer(tokenizer)))
     return _sentences(tokens, tokenizer)
@@ -113,8 +119,7 @@ def is_blank(character: str) -> bool:
 
 @functools.cache
 def _pattern(tokenizer: str) -> Any:
-    token = _PATTERNS["words" if tokenizer == "paragraphs" else tokenizer]
-    return regex.compile(rf"(?=[^ ])(?:{token}|\r\n|[{_LINE_BREAKS}])", regex.VERSION1)
+    return regex.compile(rf"(?=[^ ])(?:{_PATTERNS[tokenizer]}|\r\n|[{_LINE_BREAKS}])", regex.VERSION1)
 
 
 def _tokens(pieces: Iterable[str], pattern: Any) -> Iterator[_Token]:
@@ -139,7 +144,7 @@ def _tokens(pieces: Iterable[str], pattern: Any) -> Iterator[_Token]:
 
 
 def _sentences(tokens: Iterable[_Token], tokenizer: str = "words") -> Iterator[Sentence]:
-    by_line, shortest = tokenizer == "whitespace", PARAGRAPH_TOKENS if tokenizer == "paragraphs" else 0
+    by_line, shortest = tokenizer == "whitespace", PARAGRAPH_TOKENS if tokenizer in PARAGRAPHS.values() else 0
     words: list[str] = []
     offsets: list[tuple[int, int]] = []
     stop, in_line = "", 0  # The stop that ends the sentence so far, if any; and the number of tokens in this line.
