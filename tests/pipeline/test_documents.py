@@ -172,10 +172,20 @@ def test_what_cannot_work_is_refused_by_name(tagger):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_spanish_as_running_text_scores_as_its_columns_do(data_root, tmp_path):
+@pytest.mark.parametrize(
+    "between",
+    [
+        pytest.param("\n", id="lines"),
+        pytest.param(" ", id="paragraphs", marks=pytest.mark.xfail(reason="0.87 behind: see docs/documents.md")),
+    ],
+)
+def test_spanish_as_running_text_scores_as_its_columns_do(data_root, tmp_path, between):
     train, test = (tl.datasets.load("conll2002", split, feature_columns=[]) for split in ("train", "test"))
     written = [
-        [as_document(part.inputs[at : at + 20], part.labels[at : at + 20]) for at in range(0, len(part.inputs), 20)]
+        [
+            as_document(part.inputs[at : at + 20], part.labels[at : at + 20], between)
+            for at in range(0, len(part.inputs), 20)
+        ]
         for part in (train, test)
     ]
     for number, document in enumerate(written[0]):

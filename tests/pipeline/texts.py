@@ -16,13 +16,13 @@ def as_text(words):
     return words[0] + "".join(_space(before, word) + word for before, word in pairwise(words))
 
 
-def as_document(sentences, labels):
-    """Sentences as one paragraph, with punctuation set against its words as people write it."""
+def as_document(sentences, labels, between=" "):
+    """Sentences as running text, with punctuation set against its words as people write it."""
     text, entities = "", []
     for words, tags in zip(sentences, labels):
         starts = []
         for before, word in zip(["", *words], words):
-            text += _space(before, word) if text else ""
+            text += (_space(before, word) if before or between == " " else between) if text else ""
             starts.append(len(text))
             text += word
         entities += [(starts[s], starts[e - 1] + len(words[e - 1]), kind) for s, e, kind in schemes.spans(tags)]
