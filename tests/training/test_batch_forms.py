@@ -254,9 +254,9 @@ def test_tensorboard_gets_each_types_score_the_confusions_and_examples_as_plain_
         for name in ("scores", "confusions", "examples")
     }
     assert [line.split() for line in texts["confusions"].splitlines()[1:]] == [
-        ["B-<i>", "(1)", "1", ".", "."],
-        ["O", "(2)", ".", "1", "."],
-        ["B-Y", "(3)", ".", "1", "1"],
+        ["O", "(1)", "1", ".", "."],
+        ["B-<i>", "(2)", ".", "1", "."],
+        ["B-Y", "(3)", "1", ".", "1"],
     ]
     assert texts["examples"].splitlines()[-1].split() == ["|`", "B-Y", "O", "wrong"]
     page = markdown_to_safe_html("\n\n".join(texts.values()))

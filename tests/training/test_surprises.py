@@ -72,12 +72,13 @@ def test_a_gradient_that_is_not_finite_under_a_finite_loss_is_reported(options, 
     assert flat(model).isfinite().all()
 
 
-def test_a_submodule_in_eval_stays_so_and_a_model_wholly_in_eval_is_trained():
+@pytest.mark.parametrize("scoring", [{}, {"eval_steps": 4}])
+def test_a_submodule_in_eval_stays_so_and_a_model_wholly_in_eval_is_trained(scoring):
     model, batches = classification()
     frozen, dropout, seen = nn.BatchNorm1d(6).eval(), nn.Dropout(0.1), []
     model.encoder = nn.Sequential(frozen, dropout, model.encoder)
     dropout.register_forward_hook(lambda *_: seen.append(dropout.training) if torch.is_grad_enabled() else None)
-    quiet(ADAM, max_iter=2, eval_steps=4).fit(model, batches, dev=batches)
+    quiet(ADAM, max_iter=2, **scoring).fit(model, batches, dev=batches)
     assert not frozen.running_mean.any() and not frozen.training and dropout.training and seen == [True] * 12
     quiet(ADAM, max_iter=1).fit(model.eval(), batches)
     assert frozen.running_mean.all() and seen == [True] * 18 and not dropout.training

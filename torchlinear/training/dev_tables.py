@@ -30,7 +30,7 @@ def confusion_table(report: Report) -> str:
     scores = report.by_label
     mistakes = {label: row.gold + row.predicted - 2 * row.correct for label, row in scores.items()}
     shown = sorted(scores, key=lambda label: -mistakes[label])[:_MOST_CONFUSED]
-    shown.sort(key=lambda label: label.split("-", 1)[::-1])
+    shown.sort(key=lambda label: ("-" in label, label.split("-", 1)[::-1]))
     counts = report.confusions | {(label, label): scores[label].correct for label in shown}
     # Columns go by the rows' numbers, since names would make the table wider than the page.
     numbers = [f"({number})" for number in range(1, len(shown) + 1)]

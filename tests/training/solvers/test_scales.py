@@ -62,7 +62,15 @@ def test_a_classifier_reaches_newtons_optimum(size, offset, l1, l2):
 
 
 def test_the_command_line_reaches_newtons_optimum():
-    check_command_line(*tables.table(0, 3e5, 5e5), 0, 0.1)
+    check_command_line(*tables.table(0, 1e7, 1.7e9), 0, 0.1)
+
+
+def test_a_table_of_prices_reaches_newtons_optimum():
+    shutil.copy(Path(__file__).with_name("large-column.csv"), "table.csv")
+    cells = np.loadtxt("table.csv", str, delimiter=",", skiprows=1)
+    best = tables.optimum(cells[:, :-1].astype(float), np.unique(cells[:, -1], return_inverse=True)[1], 0, 0.1)
+    report = run("train table.csv -o model --l2 0.1 --json").json()
+    assert (report["stop_reason"], report["objective"]) == ("converged", pytest.approx(best, rel=1e-3))
 
 
 @pytest.mark.slow
