@@ -3,18 +3,19 @@ from pathlib import Path
 
 import pytest
 
+from tests.pipeline.networks import toy_encoder
+
 
 @pytest.mark.parametrize(
-    ("name", "corpus"), [("bilstm", "ud-english-ewt"), ("hybrid", "conll2002"), ("transformer", "wnut17")]
+    ("name", "corpus", "score"),
+    [("bilstm", "ud-english-ewt", "accuracy"), ("hybrid", "conll2002", "f1"), ("transformer", "wnut17", "f1")],
 )
-def test_a_quick_run_leaves_a_table_and_logs(data_root, name, corpus):
-    importlib.import_module(f"recipes.{name}").main(["--quick"])
+def test_a_quick_run_leaves_a_table_and_logs(data_root, name, corpus, score):
+    encoder = ["--encoder", toy_encoder()] if name == "transformer" else []
+    importlib.import_module(f"recipes.{name}").main(["--quick", *encoder])
     folder = Path("runs", name, corpus)
     header, _, *rows = (line.strip("| ").split(" | ") for line in (folder / "results.md").read_text().splitlines())
-    table = {row[0]: dict(zip(header, row)) for row in rows}
-    assert list(table) == ["softmax", "memm", "crf"]
-    for head, row in table.items():
-        assert 0 < float(row["% of a step in the head"]) < 100
-        assert list((folder / head).rglob("events.out.tfevents.*"))
-        if head != "softmax" and name != "bilstm":
-            assert float(row["% illegal sentences"]) == 0
+    assert header == ["head", "best epoch", f"dev {score}", f"test {score}"]
+    assert [row[0] for row in rows] == ["softmax", "memm", "crf"]
+    for head, epoch, *_ in rows:
+        assert 1 <= int(epoch) <= 3 and list((folder / head).rglob("events.out.tfevents.*"))
