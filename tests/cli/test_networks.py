@@ -23,7 +23,7 @@ from tests.pipeline.networks import toy_encoder, toy_vectors
 )
 def test_a_trained_model_is_scored_inspected_and_trained_further(flags):
     toy_encoder(), toy_vectors()
-    assert "Loading weights" not in run(f"train sample -o m --max-iter 1 {flags}").err
+    run(f"train sample -o m --max-iter 1 {flags}")
     assert list(Path("runs").rglob("events.out.tfevents.*"))
     test = tl.datasets.load("sample", "test")
     assert run("evaluate m sample --json").json()["accuracy"] == tl.load("m").evaluate(test.inputs, test.labels)["accuracy"]
@@ -55,7 +55,7 @@ def test_torchrun_trains_an_encoder(flags):
     arguments = [sys.executable, *launcher.split(), "--local-addr", "127.0.0.1", "-m", "torchlinear", *command.split()]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = subprocess.run(arguments, env=ENVIRONMENT | loopback, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "Loading weights" not in done.stderr, done.stderr
     shared = tl.load("m").describe()["training"]["objective"]
     alone = run(command.replace("--cache-dir cache", "")).json()["objective"]
     # Two ranks fine-tune in half as many steps, so only the convex model has the same objective.

@@ -1,5 +1,7 @@
 """`torchlinear train`: its options. `session` does the work."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -203,6 +205,8 @@ def train(
 
     from torchlinear.cli import building, session
 
+    if not sys.stderr.isatty():  # The bars of transformers would fill a log.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     steps: dict[str, Any] = {"learning_rate": learning_rate, "batch_size": batch_size}
     # With no --solver, these two change the one that a network has by default.
     own = solver is None and (continue_from is not None or (encoder is not None and not freeze))

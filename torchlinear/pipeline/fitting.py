@@ -24,6 +24,7 @@ from torchlinear.runtime.prediction import Prepared, best_labels, label_code, ma
 from torchlinear.store.description import Json, Tables
 from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk
+from torchlinear.text.documents.alignment import split_documents
 from torchlinear.text.documents.tokenizer import tokens_of
 from torchlinear.text.errors import InputError, naming_data
 from torchlinear.text.examples import Example
@@ -117,7 +118,11 @@ def train(problem: Problem, trainer: Trainer, dev: list[Example] | Callable[[], 
 
 def prepare_held_out(problem: Problem, trainer: Trainer, examples: list[Example]) -> list[Prepared]:
     """Encode data that the model is to be scored on again and again."""
-    work = Pass(DEV_DATA, examples.__len__, problem.ranks, trainer.progress, problem.cache_dir)
+
+    def count() -> int:
+        return sum(1 for _ in split_documents(examples, problem.parts.options.tokenizer))
+
+    work = Pass(DEV_DATA, count, problem.ranks, trainer.progress, problem.cache_dir)
     with problem.parts.encoding.passing(work):
         return list(prepare_all(problem.parts, examples))
 

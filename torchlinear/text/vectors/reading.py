@@ -46,7 +46,8 @@ def read_vectors(source: str | os.PathLike[str]) -> tuple[list[str], NDArray[np.
                 promised, width = map(int, fields)
                 del lines[number]
             else:
-                width = len(list(takewhile(_is_number, reversed(fields[1:]))))
+                # A number with a decimal comma is to be refused, not taken for a part of the word.
+                width = len(list(takewhile(_is_number, (field.replace(",", ".") for field in fields[:0:-1]))))
             if not width:
                 raise file.error(number, f"expected a word and its vector, got {quote(' '.join(fields))}; {_FORM}")
         if lines:

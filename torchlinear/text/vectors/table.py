@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.strings import offsets_of
+from torchlinear.text.features.tokens import compose
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -33,7 +34,7 @@ class WordVectors:
 
     def __init__(self, table: NDArray[np.float16], keys: "Sequence[str] | Tokenizer") -> None:
         self.table = table
-        self._words = list(keys) if isinstance(keys, Sequence) else []
+        self._words = list(map(compose, keys)) if isinstance(keys, Sequence) else []
         self._tokenizer = None if isinstance(keys, Sequence) else keys
         self._numbers = dict(zip(reversed(self._words), reversed(range(len(self._words)))))  # The first of two counts.
         self._pieces: dict[str, bytes] = {}
