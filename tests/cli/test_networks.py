@@ -26,7 +26,10 @@ def test_a_trained_model_is_scored_inspected_and_trained_further(flags):
     run(f"train sample -o m --max-iter 1 {flags}")
     assert list(Path("runs").rglob("events.out.tfevents.*"))
     test = tl.datasets.load("sample", "test")
-    assert run("evaluate m sample --json").json()["accuracy"] == tl.load("m").evaluate(test.inputs, test.labels)["accuracy"]
+    assert (
+        run("evaluate m sample --json").json()["accuracy"]
+        == tl.load("m").evaluate(test.inputs, test.labels)["accuracy"]
+    )
     assert flags.split()[1] in run("inspect m").out
     assert run("annotate m", "Ada saw Oslo.").json()["text"] == "Ada saw Oslo."
     run("train sample -o further --max-iter 1 --continue-from m --no-run-dir")

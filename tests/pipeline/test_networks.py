@@ -164,6 +164,11 @@ def test_the_file_is_all_that_a_model_needs(encoding):
         with pytest.raises(ValueError, match=r"needs torch.*network.*torchlinear\.load"):
             runtime.load("model")
 
+    tagger.shrink("small")
+    assert_same(tl.load("small").predict_marginals(UNSEEN), tagger.predict_marginals(UNSEEN), 0.02)
+    with pytest.raises(ValueError, match=r"cannot be exported.*(encoder|vectors)"):
+        tl.export_crfsuite("model", "model.crfsuite")
+
     for name in [name for name in model_file.read("model").arrays if ".encoder." in name or ".vectors." in name][::3]:
         stored = model_file.read("model")
         stored.arrays[name] = stored.arrays[name][1:]
