@@ -166,8 +166,8 @@ def test_the_file_is_all_that_a_model_needs(encoding):
 
     tagger.shrink("small")
     assert_same(tl.load("small").predict_marginals(UNSEEN), tagger.predict_marginals(UNSEEN), 0.02)
-    with pytest.raises(ValueError, match=r"cannot be exported.*(encoder|vectors)"):
-        tl.export_crfsuite("model", "model.crfsuite")
+    with pytest.raises(ValueError, match=r"CRFsuite.*(encoder|vectors)"):
+        tl.export_crfsuite(tagger, "model.crfsuite")
 
     for name in [name for name in model_file.read("model").arrays if ".encoder." in name or ".vectors." in name][::3]:
         stored = model_file.read("model")

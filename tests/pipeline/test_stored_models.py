@@ -13,6 +13,7 @@ import pytest
 from pytest import approx
 
 import torchlinear as tl
+from tests.pipeline.networks import ENCODINGS
 from torchlinear.store import model_file
 
 FOLDER = Path(__file__).parent / "stored"
@@ -51,8 +52,9 @@ CASES = {
     "joint": lambda: tl.Classifier(joint_features=ending),
     "histories": lambda: tl.Tagger("hmm", histories=4),
     "centered": lambda: tl.Tagger("mccallum", features="lines+"),
+    **{name: lambda name=name: tl.Tagger(**ENCODINGS[name]()) for name in ("vectors-file", "frozen", "fine-tuned")},
 }
-FORMAT_2 = {"bidirectional", "histories", "centered"}
+FORMAT_2 = {"bidirectional", "histories", "centered", "vectors-file", "frozen", "fine-tuned"}
 
 
 def predictions(model):
