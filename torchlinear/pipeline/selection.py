@@ -79,7 +79,7 @@ def search(
     l1: Sequence[float] = (0.0,),
     l2: Sequence[float] = (0.01, 0.1, 1.0),
     folds: int = 5,
-    dev: tuple[Iterable[Any], Iterable[Any] | None] | None = None,
+    dev: Iterable[Any] | None = None,
     trainer: Trainer | None = None,
     weights: Iterable[float] | None = None,
     seed: int = 0,
@@ -94,7 +94,7 @@ def search(
         check_metric(metric)
     grid = [{"l1": a, "l2": b} for a, b in product(_strengths("l1", l1), _strengths("l2", l2))]
     data = Data(estimator, inputs, labels, weights)
-    splits = data.folds(folds, seed) if dev is None else [(data.examples, dict(enumerate(data.read(*dev))))]
+    splits = data.folds(folds, seed) if dev is None else [(data.examples, dict(enumerate(data.read_dev(dev))))]
     by_fold = [
         [_row(*run, metric) for run in data.runs(train, held.values(), trainer, grid, cache_dir)]
         for train, held in splits
@@ -126,13 +126,11 @@ class Data:
         weights: Iterable[float] | None,
     ) -> None:
         self._estimator = estimator._for_data(inputs, labels)
-        self.examples = self.read(inputs, labels, weights)
+        self.examples = list(self._estimator._examples(inputs, labels, weights=weights))
 
-    def read(
-        self, inputs: Iterable[Any], labels: Iterable[Any] | None, weights: Iterable[float] | None = None
-    ) -> list[Example]:
-        """Other data, read as this was."""
-        return list(self._estimator._examples(inputs, labels, weights=weights))
+    def read_dev(self, dev: Iterable[Any]) -> list[Example]:
+        """Dev data as `fit` takes it: `(inputs, labels)`, or documents."""
+        return self._estimator._read_dev(dev)
 
     def folds(self, count: int, seed: int) -> Iterator[tuple[list[Example], dict[int, Example]]]:
         """For each fold, the examples to train on, and by their numbers those that are held out."""
