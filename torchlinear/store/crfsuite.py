@@ -91,7 +91,7 @@ def exported(stored: StoredModel, bias: str | None = None) -> CrfsuiteModel:
             pairs -= start + stop[:, None]
         keys = np.concatenate([keys, *(size * names.index(name) + np.arange(size) for name in (first, last))])
         keys, places = np.unique(keys, return_inverse=True)
-        values = np.bincount(places, np.concatenate([values, start, stop]))
+        values = np.bincount(places, np.concatenate([values, start, stop])).astype(np.float64)
     attributes, labels = np.divmod(keys[values != 0], size)
     used, attributes = np.unique(attributes, return_inverse=True)
     states = Weights(np.stack([attributes, labels], axis=1), values[values != 0])

@@ -40,6 +40,8 @@ class Tagger:
     It can be pickled, and shared by threads: the current sequence, which `set` and `tag` choose, is each thread's own.
     """
 
+    _info: ModelInfo | None
+
     def __init__(self) -> None:
         self._use(None)
 
@@ -113,7 +115,7 @@ class Tagger:
 
     def _use(self, model: Tagging | None, content: bytes = b"") -> None:
         self._model, self._content, self._current = model, content, threading.local()
-        self._info: ModelInfo | None = None
+        self._info = None
 
     def _opened(self) -> Tagging:
         if self._model is None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.compiler import helper, jit
+from torchlinear.compiler import helper, integer, jit
 
 Array = NDArray[Any]
 
@@ -123,8 +123,8 @@ def find_joined(table: Array, text: Array, offsets: Array, indices: Array, value
             stop = start
             while stop < len(text) and text[stop]:
                 stop += 1
-            key = np.int64(_stirred(_polynomial(text, start, stop)[0]))
-            indices[kept], values[kept] = table[_slot(table, key), 1] - 1, values[entry]
+            slot = _slot(table, integer(_stirred(_polynomial(text, start, stop)[0])))
+            indices[kept], values[kept] = table[slot, 1] - 1, values[entry]
             kept += indices[kept] >= 0
             entry, start = entry + 1, stop + 1
         offsets[row] = kept
