@@ -21,7 +21,9 @@ class TestPycrfsuite(Invariances):
         return X_TEST[:4]
 
     def answers(self, subject, examples):
-        return [[labels, subject.probability(labels), subject.marginal("O", 0)] for labels in map(subject.tag, examples)]
+        return [
+            [labels, subject.probability(labels), subject.marginal("O", 0)] for labels in map(subject.tag, examples)
+        ]
 
     def reloaded(self, subject, folder):
         tl.export_crfsuite(self.trained, folder / "model")
