@@ -10,7 +10,6 @@ import torchlinear as tl
 from tests.cli.running import run
 from tests.pipeline.texts import DOCUMENTS, QUIET, as_document, as_text
 from torchlinear.text.documents import read_documents, write_documents
-from torchlinear.text.documents.alignment import labelled_examples
 from torchlinear.text.errors import InputError
 from torchlinear.text.readers import read
 
@@ -205,13 +204,9 @@ def test_cell_types_from_a_brat_folder(data_root):
     folder = data_root / "craft-cells"
     run(f"train {folder / 'train'} -o model --no-run-dir")
     scores = run(f"evaluate model {folder / 'test'} --json").json()
-    documents = [document for part in ("train", "dev", "test") for document in read_documents(folder / part)]
-    mentions = sum(len(document.entities) for document in documents)
-    tokenizer = tl.load("model").tokenizer
-    lost = mentions - sum(len(each.spans) for document in documents for each in labelled_examples(document, tokenizer))
-    print(f"F1 {scores['f1']:.2%}; {lost} of {mentions} mentions do not fit the tokens and sentences")
+    print(f"F1 {scores['f1']:.2%}")
     assert sum(row["gold"] for row in scores["by_type"].values()) == 1749
-    assert scores["f1"] >= 0.665 and lost <= 0.005 * mentions
+    assert scores["f1"] >= 0.665
 
 
 @pytest.mark.slow

@@ -88,5 +88,6 @@ def test_few_of_crafts_mentions_are_lost_to_tokenising(data_root):
     for part, count in (("train", 3462), ("dev", 581), ("test", 1749)):
         documents = read_documents(data_root / "craft-cells" / part)
         kept = sum(len(example.spans) for document in documents for example in labelled_examples(document, "words"))
+        print(f"{part}: {count - kept} of {count} lost")
         assert sum(len(document.entities) for document in documents) == count
         assert count - kept <= 0.005 * count
