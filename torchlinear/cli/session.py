@@ -171,7 +171,7 @@ def _with_weights(examples: Iterable[Example], corpus: Corpus) -> tuple[Iterable
 
 
 def _select(
-    job: Job, model: Tagger | Classifier, examples: list[Example], dev: Any, penalty: dict[str, float]
+    job: Job, model: Tagger | Classifier, examples: list[Example], dev: Any, penalty: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, float]]:
     """Search among penalties, list doubtful labels, or cross-validate. Returns the findings and the penalty to use."""
     trainer = model.make_trainer(job.solver, **penalty, **{**job.training, "resume": False}, run_dir=None)

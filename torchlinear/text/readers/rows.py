@@ -86,7 +86,7 @@ class RowReader:
         if isinstance(row, Mapping):
             cells, places = list(row.values()), self._places_in(row)
         elif isinstance(row, list | tuple | np.ndarray):
-            cells, places = list(row), list(self._by_position(len(row)))
+            cells, places = list(row), self._by_position(len(row))
             if not places:
                 raise InputError(f"the model reads rows of {len(self._keys)} columns, got {quote(row)}")
         else:
@@ -139,8 +139,8 @@ class RowReader:
         if not names or any(place is not None for place in places):
             return places
         unnamed = not self._schema.names or not any(isinstance(name, str) for name in names)
-        if unnamed and (places := list(self._by_position(len(names)))):
-            return places
+        if unnamed and (positions := self._by_position(len(names))):
+            return list(positions)
         raise InputError(f"the model reads the columns {quote(self._keys)}, and got only {quote(list(names))}")
 
     def _by_position(self, width: int) -> Sequence[int]:
@@ -170,7 +170,7 @@ def _is_missing(cell: object) -> bool:
 
 
 def _is_number(kind: type) -> bool:
-    return issubclass(kind, Number) and kind is not bool
+    return kind is not bool and issubclass(kind, Number)
 
 
 def _is_declared_category(column: Any) -> bool:
