@@ -72,6 +72,19 @@ def test_a_step_never_waits_and_can_be_captured_in_a_graph(kind):
     torch.testing.assert_close(captured, scenarios.step(*problem))
 
 
+def test_streams_that_do_not_wait_for_each_other_get_the_same_results():
+    problem = scenarios.problem(9, "cuda", batch=5, length=33)
+    scenarios.step(*scenarios.problem(9, "cuda"))  # the check on first use, at another size
+    torch.cuda.synchronize()
+    results = []
+    for delay in (10**8, 0):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(delay)
+            results.append(problem[0].decode(problem[1], problem[3]))
+    torch.cuda.synchronize()
+    assert results[0].equal(results[1])
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_need_not_be_on_the_current_device():
     first, second = (scenarios.step(*scenarios.problem(9, device)) for device in ("cuda:0", "cuda:1"))
