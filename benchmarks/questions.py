@@ -81,7 +81,9 @@ def questions(quick):
         yield from _models(size, seconds)
     batch, length, types, states = (2, 5, 2, 9) if quick else (32, 128, 66, 295)
     names = ["O", *(f"{prefix}-{number}" for number in range(types) for prefix in "BIES")]
-    yield from _forbidden("BIOES", tl.allowed_transitions(names, "bioes"), Size(batch, length, len(names)), seconds, 2.5)
+    yield from _forbidden(
+        "BIOES", tl.allowed_transitions(names, "bioes"), Size(batch, length, len(names)), seconds, 2.5
+    )
     # A random pattern is the hardest kind: no two states have the same neighbours.
     legal = (torch.rand(states + 1, states + 1) < 0.05) | torch.eye(states + 1, dtype=torch.bool)
     legal[-1, 0] = legal[0, -1] = True

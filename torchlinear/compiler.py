@@ -19,18 +19,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Division by zero follows IEEE instead of raising. The default keeps infinities, NaN and the order of additions.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-# Numba compiles a callee again for each literal and each integer type that it is passed, so callers cast with this.
+# Numba compiles a callee again for each integer type, and its own for each literal, so callers cast with this.
 integer: Any = np.int64
 
 
@@ -54,12 +56,20 @@ def helper(function: Function) -> Function:
 
     In exchange its array arguments are not reference-counted, which would cost two atomic operations each.
     """
-    return cast(Function, numba.njit(function, **_HELPER_OPTIONS, forceinline=True, _nrt=False))
+    return _helper(function, forceinline=True, _nrt=False)
 
 
 def allocating_helper(function: Function) -> Function:
     """Compile a function that only kernels call, and that allocates arrays or returns some."""
-    return cast(Function, numba.njit(function, **_HELPER_OPTIONS))
+    return _helper(function)
+
+
+def _helper(function: Function, **options: bool) -> Function:
+    callee = numba.njit(function, **_OPTIONS, **options, no_cpython_wrapper=True, pipeline_class=_HelperCompiler)
+    compile_for = callee.get_call_template
+    # One variant serves all constants, such as the 0 that a counter starts from.
+    callee.get_call_template = lambda kinds, named: compile_for(tuple(map(numba.types.unliteral, kinds)), named)
+    return cast(Function, callee)
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
@@ -68,9 +78,7 @@ def _cached(function: Function, options: dict[str, Any]) -> Function:
     kernel = numba.njit(function, **{"pipeline_class": _KernelCompiler, **options})
     # Numba raises RuntimeError when no cache folder can be written.
     with contextlib.suppress(RuntimeError, OSError):
-        cache = FunctionCache(function)
-        cache._cache_file = _CodeStore(Path(cache.cache_path), function)
-        kernel._cache = cache
+        kernel._cache = _KernelCache(function)
     return cast(Function, kernel)
 
 
@@ -96,6 +104,16 @@ class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
 
 
 class _UnexpandedLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Optimises once, for size. Numba's two earlier rounds prepare loops to be vectorised, which these already are."""
+
+    _optimize_functions = _HelperLibrary._optimize_functions
+
+    def _optimize_final_module(self) -> None:
+        builder = llvm.create_pass_builder(self._codegen._tm, llvm.create_pipeline_tuning_options(speed_level=3))
+        passes = builder.getModulePassManager()
+        passes.add_refprune_pass()
+        passes.run(self._final_module, builder)
+
     def add_ir_module(self, module: Any) -> None:
         for function in module.functions:
             if not function.is_declaration:
@@ -130,15 +148,23 @@ class _HelperCompiler(_KernelCompiler):
     library_class = _HelperLibrary
 
 
-_HELPER_OPTIONS = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": _HelperCompiler}
-
-
 @functools.cache
 def _announce() -> None:
     # With no logging set up, Python writes a warning's bare text to stderr.
     logging.getLogger(__name__).warning(
         "torchlinear: compiling for this machine. It takes some seconds, and later runs reuse the result."
     )
+
+
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _CodeStore(Path(self.cache_path), function)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own also imports all that compiling needs, which takes longer than a short command's work.
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
 
 class _CodeStore:

@@ -42,7 +42,7 @@ class ArrayChain:
         scores = _centred(self._scores)
         paths, totals = arrays.topk(arrays.make_batch(scores, self._transitions, self._offsets), k)
         self._check(totals[:, 0])
-        return paths, totals - _log_sums(scores, self._transitions, self._offsets)[:, None]
+        return paths, totals - arrays.log_sums(scores, self._transitions, self._offsets)[:, None]
 
     def log_prob(self, states: NDArray[np.bool_]) -> Floats:
         batch = arrays.make_batch(self._scores, self._transitions, self._offsets, labels=states.argmax(1))
@@ -70,7 +70,8 @@ class ArrayChain:
             messages[entries] += heads[index[entries]]
             messages[lasts] += tails[index[lasts]]
             whole = add_scores(own, messages)
-            found += (_log_sums(restricted(whole, allowed), inner, offsets) - _log_sums(whole, inner, offsets)).tolist()
+            some, every = (arrays.log_sums(each, inner, offsets) for each in (restricted(whole, allowed), whole))
+            found += (some - every).tolist()
         return found
 
     def _gradient(self, scores: Array) -> Array:
@@ -137,7 +138,3 @@ def _centred(scores: Array) -> Array:
     peaks = scores.max(tuple(range(1, scores.ndim)), keepdims=True)
     centred: Array = scores - np.where(np.isfinite(peaks), peaks, 0)
     return centred
-
-
-def _log_sums(scores: Array, transitions: Array, offsets: Array) -> Array:
-    return arrays.forward_backward(arrays.make_batch(scores, transitions, offsets), gradients=False)[0]

@@ -31,6 +31,7 @@ from torchlinear.kernels.cpu import (
     lockstep_loss,
     lockstep_paths,
     log_space,
+    messages,
     normalisers,
     paired,
     sampling,
@@ -70,10 +71,10 @@ _SWEEPS = {
     (2, True): (second_order.sweep, 0.2),
     (2, False): (None, _LOG_SPACE_COST),
 }
-_LOCKSTEP_SWEEP = Lockstep(lockstep_loss.sweep, 1.1, 10, 15)
+_LOCKSTEP_SWEEP = Lockstep(lockstep_loss.sweep, 1.75, 20, 30)
 _LOCKSTEP_VITERBI = Lockstep(lockstep_paths.decode, 0.8, 5, 15)
 _LOCKSTEP_SAMPLE = Lockstep(lockstep_paths.draw, 0.4, 5, 10)
-# With fewer transitions than this, lockstep would not repay compiling it for a prediction or a second try.
+# With fewer transitions than this, a quicker kernel would not repay compiling it for a prediction or a second try.
 _MANY_TRANSITIONS = 1000
 
 
@@ -113,6 +114,14 @@ def marginals(batch: Batch) -> tuple[Array, Array]:
     """Return log Z [B] and the marginals, shaped like the scores, of a batch without labels. It spares the counts."""
     results, log_z = sweep(batch, None, "none", True, tables=False)
     return log_z, _by_row(results)
+
+
+def log_sums(scores: Array, transitions: Array, offsets: Array) -> Array:
+    """Return log Z [B] of a chain with no mask. For few labels, the one small kernel of `messages` is quick enough."""
+    batch = make_batch(scores, transitions, offsets)
+    if _is_large(batch):
+        return forward_backward(batch, gradients=False)[0]
+    return messages.log_sums(scores, transitions, offsets)
 
 
 def sweep(

@@ -34,10 +34,25 @@ class _Graph(NamedTuple):
 
 def send(scores: Array, transitions: Array, offsets: Array, rows: Array, backwards: bool) -> Array:
     """Return the messages [N,*state] of a chain whose live rows are `rows`."""
-    result = np.zeros((len(scores), *transitions.shape[1:]), transitions.dtype)
+    return _sweep(scores, transitions, offsets, rows, backwards)[0]
+
+
+def log_sums(scores: Array, transitions: Array, offsets: Array) -> Array:
+    """Return log Z [B] in float64, from the forward messages of a chain with no mask."""
+    messages, shifts = _sweep(scores, transitions, offsets, np.arange(len(scores)), False)
+    filled = offsets[1:] > offsets[:-1]
+    closed = _flat(messages)[offsets[1:][filled] - 1] + transitions[..., -1].ravel().astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        shifts[filled] += np.logaddexp.reduce(closed, 1)
+    return shifts
+
+
+def _sweep(scores: Array, transitions: Array, offsets: Array, rows: Array, backwards: bool) -> tuple[Array, Array]:
+    """Return the messages, and what centring took from each sequence's last one [B]."""
+    result, shifts = np.zeros((len(scores), *transitions.shape[1:]), transitions.dtype), np.zeros(len(offsets) - 1)
     graph, flat = _graph(scores, transitions, backwards)[0], _flat(scores)
-    _send(flat, graph, rows, np.searchsorted(rows, offsets), backwards, _flat(result), *_buffers(flat, graph))
-    return result
+    _send(flat, graph, rows, np.searchsorted(rows, offsets), backwards, _flat(result), shifts, *_buffers(flat, graph))
+    return result, shifts
 
 
 def send_back(
@@ -86,20 +101,20 @@ def _buffers(scores: Array, graph: _Graph) -> tuple[Array, Array, Array]:
 
 
 @helper
-def _centre(values: Array, centred: Array) -> bool:
-    """Write `values` less their maximum, and return whether all are then safe or -inf."""
+def _centre(values: Array, centred: Array) -> tuple[float, bool]:
+    """Write `values` less their maximum. Return that, and whether all are then safe or -inf."""
     peak, safe = -math.inf, True
     for index in range(len(values)):
-        peak = max(peak, np.float64(values[index]))
+        peak = np.float64(values[index]) if values[index] > peak else peak
     for index in range(len(values)):
         centred[index] = values[index] - (0.0 if peak == -math.inf else peak)
         safe &= (centred[index] > -_SAFE) | (centred[index] == -math.inf)
-    return safe
+    return peak, safe
 
 
 @helper
 def _copy(source: Array, target: Array) -> None:
-    for index in range(min(len(source), len(target))):
+    for index in range(len(source) if len(source) < len(target) else len(target)):
         target[index] = source[index]
 
 
@@ -117,12 +132,16 @@ def _exponentiate(buffer: Array) -> None:
 
 
 @helper
-def _weigh(scores: Array, graph: _Graph, backwards: bool, by_score: Array, by_history: Array, weights: Array) -> None:
-    """Write the `weights` of a token's edges after the message. Those that meet weigh exp(tops) * sums together."""
+def _weigh(scores: Array, graph: _Graph, backwards: bool, by_score: Array, by_history: Array, weights: Array) -> float:
+    """Write the `weights` of a token's edges after the message, and return the peak that was taken from its scores.
+
+    The edges that meet weigh exp(tops) * sums together.
+    """
     zero, tops, sums = blank(weights, (0,)), by_history[_TOPS], by_history[_SUMS]
     own, incoming = by_score[_CENTRED], by_history[_CENTRED]
     _fill(sums, 0.0)
-    if _centre(scores, own) & _centre(by_history[_MESSAGE, : len(graph.first)], incoming) & (len(graph.factors) > 0):
+    peak, safe = _centre(scores, own)
+    if safe & _centre(by_history[_MESSAGE, : len(graph.first)], incoming)[1] & (len(graph.factors) > 0):
         _fill(tops, 0.0)
         _exponentiate(by_score)
         _exponentiate(by_history)
@@ -136,7 +155,7 @@ def _weigh(scores: Array, graph: _Graph, backwards: bool, by_score: Array, by_hi
                 product *= repeat(zero, by_history, (_EXPONENTIAL, history))
                 store(by_history, (_SUMS, following), load(zero, by_history, (_SUMS, following)) + product)
             store(weights, (group, 0), product)
-        return
+        return peak
     _fill(tops, -math.inf)
     for group in range(len(weights)):
         for edge in range(_GROUP):
@@ -154,6 +173,7 @@ def _weigh(scores: Array, graph: _Graph, backwards: bool, by_score: Array, by_hi
             )
             weights[group, edge] = 0.0 if weight == -math.inf else math.exp(weight - tops[target])
             sums[target] += weights[group, edge]
+    return peak
 
 
 @jit
@@ -164,6 +184,7 @@ def _send(
     bounds: Array,
     backwards: bool,
     result: Array,
+    shifts: Array,
     by_score: Array,
     by_history: Array,
     weights: Array,
@@ -175,10 +196,10 @@ def _send(
             row = rows[bounds[sequence + 1] - 1 - step if backwards else bounds[sequence] + step]
             if backwards:
                 _copy(message, result[row])
-            _weigh(scores[row], graph, backwards, by_score, by_history, weights)
+            shifts[sequence] += _weigh(scores[row], graph, backwards, by_score, by_history, weights)
             for history in range(len(tops)):
                 tops[history] = -math.inf if sums[history] == 0 else tops[history] + math.log(sums[history])
-            _centre(tops, message)
+            shifts[sequence] += _centre(tops, message)[0]
             if not backwards:
                 _copy(message, result[row])
 

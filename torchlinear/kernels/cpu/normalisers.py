@@ -39,13 +39,17 @@ _TOGETHER = 4
 
 
 class Workspace(NamedTuple):
-    """One thread's buffers. A history is one of A earlier labels (1 at order 1) and a last one. W is K, padded."""
+    """One thread's buffers. A history is one of A earlier labels (1 at order 1) and a last one.
 
-    table: Array  # [(earlier,k),W]: the exponentiated transitions, with the last label along the row
+    W is K, rounded up to whole vectors of L lanes.
+    """
+
+    table: Array  # [(earlier,W/L,k),L]: the exponentiated transitions, with L last labels along a row
     best: Array  # [A,W]: each history's largest transition
     closings: Array  # [2,W]: what `fill_closings` gives
     centred: Array  # [T,W]: the scores less their peaks
     powers: Array  # [T+3,W]: their exponentials
+    sums: Array  # [T+3,L]: the peaks, and then the products with one vector of last labels
     rows: Array  # [T]
 
 
@@ -55,11 +59,12 @@ def fold(part: int, start: int, stop: int, batch: Batch, result: Array) -> None:
     like, (_, earlier, size), zero = batch.transitions, result.shape, blank(result, TILE)
     width, longest = padded(size, zero), most_rows(batch, start, stop)
     work = Workspace(
-        aligned_rows(like, earlier * size, width),
+        aligned_rows(like, earlier * size * width // lane_count(zero), lane_count(zero)),
         aligned_rows(like, earlier, width),
         aligned_rows(like, integer(2), width),
         aligned_rows(like, longest, width),
         aligned_rows(like, longest + _TOGETHER - 1, width),
+        aligned_rows(like, longest + _TOGETHER - 1, lane_count(zero)),
         np.empty(longest, np.int64),
     )
     fill_closings(batch, work.closings[0], work.closings[1])
@@ -73,6 +78,7 @@ def fold(part: int, start: int, stop: int, batch: Batch, result: Array) -> None:
                 work.centred[0, label] -= opening
             for oldest in range(earlier):
                 for column in range(0, size, lane_count(zero)):
+                    _multiply(zero, work, length, _table_row(zero, work, size, oldest, column), size)
                     _fold_column(zero, like, work, length, oldest, column, result)
 
 
@@ -105,39 +111,46 @@ def fold_paired(part: int, start: int, stop: int, batch: Batch, result: Array) -
 
 
 @helper
+def _table_row(zero: Lanes, work: Workspace, size: int, oldest: int, column: int) -> int:
+    """Where the K rows of `table` for one vector of last labels begin."""
+    row: int = (oldest * work.best.shape[1] + column) // lane_count(zero) * size
+    return row
+
+
+@helper
 def _fill_table(zero: Lanes, transitions: Array, work: Workspace) -> None:
     size = transitions.shape[1] - 1
     for oldest in range(len(work.best)):
-        table = work.table[oldest * size : (oldest + 1) * size]
-        for last in range(table.shape[1]):
-            for label in range(size):
-                table[label, last] = transitions[oldest * (size + 1) + last, label] if last < size else -math.inf
         for column in range(0, size, lane_count(zero)):
-            high = fill(zero, -math.inf)
+            table, high = work.table[_table_row(zero, work, size, oldest, column) :], fill(zero, -math.inf)
+            for last in range(column, column + lane_count(zero)):
+                history = oldest * (size + 1) + last
+                for label in range(size):
+                    table[label, last - column] = transitions[history, label] if last < size else -math.inf
             for label in range(size):
-                high = maximum(high, load(zero, table, (label, column)))
+                high = maximum(high, load(zero, table, (label, 0)))
             store(work.best, (oldest, column), high)
             for label in range(size):
-                values = load(zero, table, (label, column)) - where(high > -math.inf, high, 0.0)
-                store(table, (label, column), exp(values))
+                store(table, (label, 0), exp(load(zero, table, (label, 0)) - where(high > -math.inf, high, 0.0)))
 
 
 @helper
 def _centre(zero: Lanes, scores: Array, work: Workspace, length: int) -> None:
-    """Fill in `centred` and `powers`. A row with NaN or +inf becomes NaN."""
+    """Fill in `centred` and `powers`. A score that is NaN or +inf becomes NaN."""
     size, lowest = scores.shape[2], fill(zero, -math.inf)
     for step in range(length):
-        high, faults, closing = lowest, zero, step == length - 1
+        high, closing = lowest, step == length - 1
         for column in range(0, size, lane_count(zero)):
             values = load_some(lowest, scores, (work.rows[step], 0, column), size - column)
-            faults += where(values < math.inf, zero, math.nan)
             values += load(zero, work.closings, (closing, column))
             high = maximum(high, values)
             store(work.centred, (step, column), values)
         peak = largest(high)
-        peak = (peak if peak > -math.inf else total(zero)) + total(faults)
+        work.sums[step, 0] = peak if peak > -math.inf else 0
+    # With the peaks found first, no token's exponentials wait for its maximum.
+    for step in range(length):
         for column in range(0, size, lane_count(zero)):
-            values = load(zero, work.centred, (step, column)) - peak
+            values = load(zero, work.centred, (step, column)) - repeat(zero, work.sums, (step, 0))
             store(work.centred, (step, column), values)
             store(work.powers, (step, column), exp(values))
     for step in range(length, length + _TOGETHER - 1):
@@ -164,31 +177,41 @@ def _normaliser(zero: Lanes, transitions: Array, scores: Array, history: int) ->
 
 
 @helper
+def _multiply(zero: Lanes, work: Workspace, length: int, row: int, size: int) -> None:
+    """Fill in `sums`, from the second token on, with the K rows of `table` from `row`."""
+    for step in range(1, length, _TOGETHER):
+        first = second = third = fourth = zero
+        for label in range(size):
+            weights = load(zero, work.table, (row + label, 0))
+            first += weights * repeat(zero, work.powers, (step, label))
+            second += weights * repeat(zero, work.powers, (step + 1, label))
+            third += weights * repeat(zero, work.powers, (step + 2, label))
+            fourth += weights * repeat(zero, work.powers, (step + 3, label))
+        store(work.sums, (step, 0), first)
+        store(work.sums, (step + 1, 0), second)
+        store(work.sums, (step + 2, 0), third)
+        store(work.sums, (step + 3, 0), fourth)
+
+
+@helper
 def _fold_column(
     zero: Lanes, transitions: Array, work: Workspace, length: int, oldest: int, column: int, result: Array
 ) -> None:
     """Write one vector of each token's result: its scores, less the next token's normalisers."""
     size, floor, best = result.shape[2], floor_of(result), load(zero, work.best, (oldest, column))
-    for block in range(1, length, _TOGETHER):
-        first = second = third = fourth = zero
-        for label in range(size):
-            weights = load(zero, work.table, (oldest * size + label, column))
-            first += weights * repeat(zero, work.powers, (block, label))
-            second += weights * repeat(zero, work.powers, (block + 1, label))
-            third += weights * repeat(zero, work.powers, (block + 2, label))
-            fourth += weights * repeat(zero, work.powers, (block + 3, label))
-        for step in range(block, block + _TOGETHER if block + _TOGETHER < length else length):
-            row, normalisers = work.rows[step - 1], where(best > -math.inf, log(first) + best, 0.0)
-            store_some(
-                result, (row, oldest, column), load(zero, work.centred, (step - 1, column)) - normalisers, size - column
-            )
-            weak = flag_bits((best > -math.inf) & (first < floor))
-            while weak:
-                last = column + lowest_bit(weak)
-                exact = _normaliser(zero, transitions, work.centred[step], oldest * (size + 1) + last)
-                result[row, oldest, last] = work.centred[step - 1, last] - exact
-                weak &= weak - 1
-            first, second, third = second, third, fourth
-    store_some(
-        result, (work.rows[length - 1], oldest, column), load(zero, work.centred, (length - 1, column)), size - column
-    )
+    weak = 0
+    for step in range(length):
+        values = load(zero, work.centred, (step, column))
+        if step + 1 < length:
+            sums = load(zero, work.sums, (step + 1, 0))
+            values -= where(best > -math.inf, log(sums) + best, 0.0)
+            weak |= flag_bits((best > -math.inf) & (sums < floor))
+        store_some(result, (work.rows[step], oldest, column), values, size - column)
+    # This has a loop of its own, since a call in the loop above would push its vectors out of the registers.
+    while weak:
+        lane = lowest_bit(weak)
+        for step in range(1, length):
+            if work.sums[step, lane] < floor:
+                exact = _normaliser(zero, transitions, work.centred[step], oldest * (size + 1) + column + lane)
+                result[work.rows[step - 1], oldest, column + lane] = work.centred[step - 1, column + lane] - exact
+        weak &= weak - 1
