@@ -22,16 +22,20 @@ from typing import Any, TypeVar, cast
 import llvmlite.binding as llvm
 import numba
 import numpy as np
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Division by zero follows IEEE instead of raising. The default keeps infinities, NaN and the order of additions.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+# Kernels have no closures, comprehensions or array expressions, and looking for them takes a twentieth of the time.
+_IDLE_PASSES = ("inline_closure_likes", "nopython_rewrites")
 # Numba compiles a callee again for each integer type, and its own for each literal, so callers cast with this.
 integer: Any = np.int64
 
@@ -47,7 +51,7 @@ def jit_reordering(function: Function) -> Function:
 
 
 def jit_unexpanded(function: Function) -> Function:
-    """Like `jit`, for a kernel that is vectorised by hand. Its loops are not unrolled, so it compiles sooner."""
+    """Like `jit`, but loops are neither unrolled nor vectorised, so it compiles sooner. Most kernels use `lanes`."""
     return _cached(function, {**_OPTIONS, "pipeline_class": _UnexpandedCompiler})
 
 
@@ -62,6 +66,32 @@ def helper(function: Function) -> Function:
 def allocating_helper(function: Function) -> Function:
     """Compile a function that only kernels call, and that allocates arrays or returns some."""
     return _helper(function)
+
+
+def _empty(_: Any, shape: Any, dtype: Any) -> Any:
+    several = isinstance(shape, numba.types.BaseTuple)
+    kinds = list(shape) if several else [shape]
+    result = numba.types.Array(dtype.dtype, len(kinds), "C")
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, values[0]) if several else [values[0]]
+        sizes = [context.cast(builder, size, kind, numba.types.intp) for size, kind in zip(given, kinds)]
+        number_type = context.get_data_type(result.dtype)
+        strides = [context.get_constant(numba.types.intp, context.get_abi_sizeof(number_type))]
+        for size in reversed(sizes):
+            strides.insert(0, builder.mul(strides[0], size))
+        memory = context.nrt.meminfo_alloc_aligned(builder, strides[0], 64)
+        array = context.make_array(result)(context, builder)
+        data = builder.bitcast(context.nrt.meminfo_data(builder, memory), number_type.as_pointer())
+        context.populate_array(array, data=data, shape=sizes, strides=strides[1:], itemsize=strides[-1], meminfo=memory)
+        return array._getvalue()
+
+    return result(shape, dtype), emit
+
+
+# `np.empty(shape, dtype)` for kernels, where Numba would compile that again for each kind of call. The array starts
+# on a cache line. No size may be negative.
+empty: Callable[..., Any] = intrinsic(_empty)
 
 
 def _helper(function: Function, **options: bool) -> Function:
@@ -103,8 +133,8 @@ class _HelperLibrary(JITCodeLibrary):  # type: ignore[misc]
         return types.SimpleNamespace(set_env=lambda *_: None)
 
 
-class _UnexpandedLibrary(JITCodeLibrary):  # type: ignore[misc]
-    """Optimises once, for size. Numba's two earlier rounds prepare loops to be vectorised, which these already are."""
+class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
+    """Optimises a kernel and its helpers in one round, where Numba would take three."""
 
     _optimize_functions = _HelperLibrary._optimize_functions
 
@@ -114,6 +144,8 @@ class _UnexpandedLibrary(JITCodeLibrary):  # type: ignore[misc]
         passes.add_refprune_pass()
         passes.run(self._final_module, builder)
 
+
+class _UnexpandedLibrary(_KernelLibrary):
     def add_ir_module(self, module: Any) -> None:
         for function in module.functions:
             if not function.is_declaration:
@@ -124,7 +156,13 @@ class _UnexpandedLibrary(JITCodeLibrary):  # type: ignore[misc]
 class _KernelCompiler(Compiler):  # type: ignore[misc]
     """Numba makes a compiler only for code that is not in the cache."""
 
-    library_class = JITCodeLibrary
+    library_class: type[JITCodeLibrary] = _KernelLibrary
+
+    def define_pipelines(self) -> Any:
+        [pipeline] = super().define_pipelines()
+        pipeline.passes = [each for each in pipeline.passes if each[0].name() not in _IDLE_PASSES]
+        pipeline.finalize()
+        return [pipeline]
 
     def compile_extra(self, function: Any) -> Any:
         _announce()

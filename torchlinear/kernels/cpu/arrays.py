@@ -16,7 +16,7 @@ the kernel on the left, which sweeps several sequences at once along the legal t
 A sum over paths declines a sequence on which it would underflow. That is tried again in lockstep in float64, if there
 are many labels, and last in `log_space`, which also serves paired scores at second order.
 
-A kernel is compiled when it is first called, once for each dtype and tile.
+A kernel is compiled when it is first called, once for each dtype, and some for each tile.
 """
 
 import functools
@@ -228,8 +228,8 @@ def topk(batch: Batch, k: int) -> tuple[Array, Array]:
     paths = np.full((k, len(batch.scores)), IGNORE, np.int64)
     totals = np.full((len(batch.offsets) - 1, k), -math.inf, batch.scores.dtype)
     if k:
-        tile = tile_for(batch.scores.shape[2], totals.itemsize)
-        run_parts(best_paths.search, _split(batch, 2 * _VITERBI_COST * k), batch, paths, totals, tile)
+        pairs = True if batch.order == 2 else None
+        run_parts(best_paths.search, _split(batch, 2 * _VITERBI_COST * k), batch, paths, totals, pairs)
     return paths, totals
 
 

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.compiler import allocating_helper, helper, jit_unexpanded
+from torchlinear.compiler import helper, jit_unexpanded
 from torchlinear.kernels.cpu.lanes import (
-    LINE_BYTES,
     Lanes,
     fill,
     lane_count,
@@ -58,14 +57,6 @@ class Results(NamedTuple):
     counts: Array  # float64 [parts,H,more than K], zeros at first: each thread's sum of the transitions' gradient
     tables: Array  # [B or 1,H,K+1], zeros at first: that gradient as it is returned; B may be 0 instead
     separate: bool  # whether each sequence has a value and a table of its own
-
-
-@allocating_helper
-def aligned_rows(like: Array, rows: int, width: int) -> Array:
-    """An uninitialised [rows,width] array of the dtype of `like` that starts on a cache line."""
-    buffer = np.empty(rows * width + LINE_BYTES, like.dtype)
-    skip = -np.int64(buffer.ctypes.data) % LINE_BYTES // buffer.itemsize
-    return buffer[skip : skip + rows * width].reshape(rows, width)
 
 
 @helper

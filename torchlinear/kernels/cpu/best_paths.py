@@ -9,12 +9,10 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
+from torchlinear.compiler import empty, helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
-    Tile,
-    aligned_rows,
     find_rows,
     most_rows,
     padded,
@@ -51,21 +49,26 @@ from torchlinear.kernels.cpu.lattice import (
     targets,
 )
 
+_TILE = (0, 0)
 # A detour is five numbers: its path's score, the rank of the path it leaves, the step, and the state it goes to.
 _SCORE, _PARENT, _STEP, _ROW, _LABEL = range(5)
 
 
 @jit_unexpanded
-def search(part: int, start: int, stop: int, batch: Batch, paths: Array, totals: Array, tile: Tile) -> None:
-    """Write `paths` [k,N] and their scores `totals` [B,k], which hold -100 and -inf beforehand."""
-    size, zero = batch.scores.shape[2], blank(batch.transitions, tile)
+def search(part: int, start: int, stop: int, batch: Batch, paths: Array, totals: Array, pairs: bool | None) -> None:
+    """Write `paths` [k,N] and their scores `totals` [B,k], which hold -100 and -inf beforehand.
+
+    `pairs` is True at order 2. At order 1 it is None, so that Numba leaves out the code for pairs of labels.
+    """
+    size, zero = batch.scores.shape[2], blank(batch.transitions, _TILE)
     lattice, ways = new_lattice(size, most_rows(batch, start, stop)), new_ways(len(batch.transitions))
-    best = aligned_rows(batch.transitions, most_states(batch, lattice), padded(size + 1, zero))
-    detours = np.empty((len(paths), 5), np.float64)
-    leads, slots = aligned_rows(best, size + 1, best.shape[1]), np.empty(size + 1, np.int64)
-    _set_leads(zero, leads, math.inf)
+    best = empty((most_states(batch, lattice), padded(size + 1, zero)), batch.transitions.dtype)
+    detours = empty((len(paths), 5), np.float64)
+    leads, slots = empty((size + 1, best.shape[1]), best.dtype), empty(size + 1, np.int64)
+    if pairs is not None:
+        _set_leads(zero, leads, math.inf)
     # Finding the leads costs about as much as visiting every state twice, which a tag dictionary may never do.
-    unpruned = 2 * size * size if batch.order == 2 else math.inf
+    unpruned = 2.0 * size * size
     sound = top_transition(zero, batch) < math.inf
     for sequence in range(start, stop):
         length = find_rows(batch, sequence, lattice.rows)
@@ -76,10 +79,10 @@ def search(part: int, start: int, stop: int, batch: Batch, paths: Array, totals:
                 totals[sequence, rank] = math.nan
         else:
             unpruned -= lattice.starts[length + 2] ** 2 / length
-            if unpruned < 0:
+            if pairs is not None and unpruned < 0:
                 _find_leads(zero, batch, leads)
                 unpruned = math.inf
-            subtracted = _forward(zero, batch, lattice, length, best, leads, slots)
+            subtracted = _forward(zero, batch, lattice, length, best, leads, slots, pairs)
             if subtracted > -math.inf:
                 for rank in range(_walk_back(batch, lattice, length, best, ways, detours, paths)):
                     totals[sequence, rank] = subtracted + detours[rank, _SCORE]
@@ -116,7 +119,14 @@ def _find_leads(zero: Lanes, batch: Batch, leads: Array) -> None:
 
 @helper
 def _forward(
-    zero: Lanes, batch: Batch, lattice: Lattice, length: int, best: Array, leads: Array, slots: Array
+    zero: Lanes,
+    batch: Batch,
+    lattice: Lattice,
+    length: int,
+    best: Array,
+    leads: Array,
+    slots: Array,
+    pairs: bool | None,
 ) -> float:
     """Fill `best`, recentred at each step, and return what was subtracted, or -inf if no path gets through."""
     size, lowest = batch.scores.shape[2], fill(zero, -math.inf)
@@ -125,7 +135,7 @@ def _forward(
         store(best, (0, column), where(lane_numbers(zero) == size - column, 0.0, lowest))
     for step in range(length):
         for attempt in range(2):
-            if batch.order == 1:
+            if pairs is None:
                 _first_order_step(zero, batch, lattice, step, best)
             else:
                 _second_order_step(zero, batch, lattice, step, best, leads, slots)
@@ -189,14 +199,14 @@ def _walk_back(
     batch: Batch, lattice: Lattice, length: int, best: Array, ways: Ways, detours: Array, paths: Array
 ) -> int:
     """Write the paths, best first, and return how many there are. `detours` [k,5] is kept in order of score."""
-    count, first = find_ways(batch, lattice, best, length, integer(0), batch.scores.shape[2], ways)
+    count, first = find_ways(batch, lattice, best, length, 0, batch.scores.shape[2], ways)
     found = 0
     for way in range(count):
         found = _offer(detours, found, ways.weights[way], 0, length, ways.rows[way], ways.labels[way])
     rank = 0
     while rank < found:
-        score, parent = detours[rank, _SCORE], int(detours[rank, _PARENT])
-        fork, row, label = int(detours[rank, _STEP]), int(detours[rank, _ROW]), int(detours[rank, _LABEL])
+        score, parent = detours[rank, _SCORE], integer(detours[rank, _PARENT])
+        fork, row, label = integer(detours[rank, _STEP]), integer(detours[rank, _ROW]), integer(detours[rank, _LABEL])
         for step in range(fork, length):
             paths[rank, lattice.rows[step]] = paths[parent, lattice.rows[step]]
         for step in range(fork - 1, -1, -1):

@@ -16,13 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
+from torchlinear.compiler import empty, helper, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
     Results,
     Tile,
-    aligned_rows,
     find_rows,
     gold_score,
     hand_over,
@@ -77,17 +76,17 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
     zero = blank(like, tile)
     width, longest = padded(size, zero), most_rows(batch, start, stop)
     work = Workspace(
-        aligned_rows(like, size + 1, width),
-        aligned_rows(like, size + 1, width),
-        aligned_rows(like, integer(4), width),
-        np.empty(integer(4), np.float64),
-        aligned_rows(like, longest, width),
-        aligned_rows(like, longest, width),
-        aligned_rows(like, integer(2), width),
-        np.empty(longest, np.int64),
-        np.empty(longest, np.float64),
+        empty((size + 1, width), like.dtype),
+        empty((size + 1, width), like.dtype),
+        empty((4, width), like.dtype),
+        empty(4, np.float64),
+        empty((longest, width), like.dtype),
+        empty((longest, width), like.dtype),
+        empty((2, width), like.dtype),
+        empty(longest, np.int64),
+        empty(longest, np.float64),
     )
-    steps = np.empty(longest, np.uint32)
+    steps = empty(longest, np.uint32)
     for step in range(longest):
         steps[step] = step
     _fill_tables(zero, batch, work)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import integer, jit
+from torchlinear.compiler import empty, jit
 from torchlinear.kernels.cpu import arrays, local_loss, lockstep_entropy
 from torchlinear.kernels.cpu.arrays import Gradients
 from torchlinear.kernels.cpu.batch import Array, Batch, find_rows, most_rows, token_peak
@@ -68,7 +68,7 @@ def partial_loss(batch: Batch, allowed: Array, weights: Array | None, reduction:
 def _centre_and_restrict(batch: Batch, allowed: Array, centred: Array, restricted: Array) -> None:
     """Copy the live scores less their peaks, twice: the second time with -inf for the labels that are not allowed."""
     (_, previous, size), zero = batch.scores.shape, blank(centred, (0,))
-    rows = np.empty(most_rows(batch, integer(0), len(batch.offsets) - 1), np.int64)
+    rows = empty(most_rows(batch, 0, len(batch.offsets) - 1), np.int64)
     for sequence in range(len(batch.offsets) - 1):
         for step in range(find_rows(batch, sequence, rows)):
             row, peak = rows[step], token_peak(zero, batch, rows[step], step)

@@ -12,8 +12,8 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
-from torchlinear.kernels.cpu.batch import Array, Batch, aligned_rows, find_rows, hand_over, top_transition
+from torchlinear.compiler import empty, helper, jit_unexpanded
+from torchlinear.kernels.cpu.batch import Array, Batch, find_rows, hand_over, top_transition
 from torchlinear.kernels.cpu.lanes import blank, lane_count, load, store, total, where
 from torchlinear.kernels.cpu.lattice import edge_scores, source, sources, state_scores, targets
 from torchlinear.kernels.cpu.log_space import (
@@ -44,8 +44,8 @@ def multiply(
     """Write the products into zeros: `by_row` like the scores, and `by_table` [B,H,K+1]."""
     work = new_workspace(batch, start, stop)
     rows, width = work.alpha.shape
-    arriving, means = aligned_rows(work.alpha, rows, width), aligned_rows(work.alpha, rows, width)
-    changes = aligned_rows(work.alpha, rows, width)
+    arriving, means = empty((rows, width), work.alpha.dtype), empty((rows, width), work.alpha.dtype)
+    changes = empty((rows, width), work.alpha.dtype)
     counts = np.zeros((len(batch.transitions), width), np.float64)
     sound = top_transition(blank(work.alpha, TILE), batch) < math.inf
     for sequence in range(start, stop):
@@ -91,7 +91,7 @@ def _start_backward(
     ways, size, zero = work.ways, batch.scores.shape[2], blank(means, TILE)
     clear_states(zero, batch, work.lattice, length, work.marginals)
     clear_states(zero, batch, work.lattice, length, changes)
-    count, overall = weigh_ways(batch, work, length, integer(0), size)[0], 0.0
+    count, overall = weigh_ways(batch, work, length, 0, size)[0], 0.0
     for way in range(count):
         state = ways.rows[way], ways.labels[way]
         work.marginals[state] = ways.weights[way]

@@ -1,4 +1,4 @@
-"""Explicit vectors for Numba kernels: with `exponential` and `transposing`, the only code that speaks LLVM.
+"""Explicit vectors for Numba kernels: with `exponential` and `transposing`, the only code here that speaks LLVM.
 
 A `Lanes` value is a fixed number of floats held in registers. `+ - * /` and comparisons work lane by lane, with
 scalars broadcast, and a product feeding a sum is fused. These are plain LLVM vectors, which the compiler cuts to fit

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import allocating_helper, helper, integer
+from torchlinear.compiler import allocating_helper, empty, helper, integer
 from torchlinear.kernels.cpu.batch import FAR, Array, Batch, score_row
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
@@ -47,15 +47,13 @@ class Ways(NamedTuple):
 
 @allocating_helper
 def new_lattice(size: int, longest: int) -> Lattice:
-    labels = np.empty(longest * size + 4, np.uint32)
-    return Lattice(np.empty(longest, np.int64), np.empty(longest, np.float64), labels, np.empty(longest + 5, np.int64))
+    labels = empty(longest * size + 4, np.uint32)
+    return Lattice(empty(longest, np.int64), empty(longest, np.float64), labels, empty(longest + 5, np.int64))
 
 
 @allocating_helper
 def new_ways(count: int) -> Ways:
-    return Ways(
-        np.empty(count, np.float64), np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
-    )
+    return Ways(empty(count, np.float64), empty(count, np.int64), empty(count, np.int64), empty(count, np.int64))
 
 
 @helper

@@ -7,12 +7,11 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
+from torchlinear.compiler import empty, helper, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
     Results,
-    aligned_rows,
     find_rows,
     hand_over,
     most_rows,
@@ -44,9 +43,9 @@ TILE = (0,)
 def sweep(part: int, start: int, stop: int, batch: Batch, results: Results) -> None:
     """Do the sequences from `start` to `stop`."""
     size, zero = batch.scores.shape[2], blank(batch.scores, TILE)
-    rows = np.empty(most_rows(batch, start, stop), np.int64)
+    rows = empty(most_rows(batch, start, stop), np.int64)
     # Row 0 is a token's logits. Row 1 is what its labels add, and row 2 what they add at the last token.
-    work = aligned_rows(batch.transitions, integer(3), padded(size, zero))
+    work = empty((3, padded(size, zero)), batch.transitions.dtype)
     fill_closings(batch, work[1], work[2])
     for sequence in range(start, stop):
         if results.values[sequence] == 0:

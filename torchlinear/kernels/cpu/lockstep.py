@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import allocating_helper, helper, integer
+from torchlinear.compiler import allocating_helper, empty, helper
 from torchlinear.kernels.cpu.batch import Array, Batch, find_rows
 from torchlinear.kernels.cpu.exponential import exp
 from torchlinear.kernels.cpu.graph import BAND, Bands, Graph
@@ -76,14 +76,14 @@ def count_lines(size: int, count: int, longest: int, block: int) -> int:
 @allocating_helper
 def new_group(lines: Array, room: int) -> tuple[Group, Array]:
     """Like the next two, this takes its buffers from `lines`, and also returns the rest of them."""
-    (values, lines), lanes = take(lines, integer(1), integer(3)), lines.shape[1]
-    lengths, starts = np.empty(lanes, np.int64), np.empty(lanes, np.int64)
-    return Group(np.empty((lanes, room), np.int64), lengths, starts, values[0]), lines
+    (values, lines), lanes = take(lines, 1, 3), lines.shape[1]
+    lengths, starts = empty(lanes, np.int64), empty(lanes, np.int64)
+    return Group(empty((lanes, room), np.int64), lengths, starts, values[0]), lines
 
 
 @allocating_helper
 def new_forward(lines: Array, size: int, count: int, longest: int, kept_scores: int) -> tuple[Forward, Array]:
-    sums, lines = take(lines, integer(2), longest)
+    sums, lines = take(lines, 2, longest)
     by_label, lines = take(lines, kept_scores + longest, size)
     by_state, lines = take(lines, 2 + longest, count + 1)
     return Forward(by_label[:kept_scores], sums[0], by_label[kept_scores:], by_state[2:], sums[1], by_state[:2]), lines
@@ -92,7 +92,7 @@ def new_forward(lines: Array, size: int, count: int, longest: int, kept_scores: 
 @allocating_helper
 def new_backward(lines: Array, size: int, count: int, block: int) -> tuple[Backward, Array]:
     by_state, lines = take(lines, block + 1, count + 1)
-    marginals, lines = take(lines, integer(1), size)
+    marginals, lines = take(lines, 1, size)
     return Backward(by_state[0], by_state[1:], marginals[0]), lines
 
 
@@ -146,34 +146,34 @@ def _extend(best: bool, sums: Lanes, values: Lanes, weight: Lanes) -> Lanes:
 
 
 @helper
-def product(empty: Lanes, bands: Bands, weights: Array, vectors: Array, result: Array, best: bool) -> None:
-    """Multiply `vectors` [S+1,L] by the graph. `empty` is 0, or -inf if `best` asks for a maximum of sums."""
+def product(nothing: Lanes, bands: Bands, weights: Array, vectors: Array, result: Array, best: bool) -> None:
+    """Multiply `vectors` [S+1,L] by the graph. `nothing` is 0, or -inf if `best` asks for a maximum of sums."""
     neighbours = bands.neighbours
     for band in range(len(bands.shared)):
-        first = second = third = fourth = empty
+        first = second = third = fourth = nothing
         entries = range(np.uint64(bands.starts[band]), np.uint64(bands.starts[band + 1]))
         if bands.shared[band]:
             for entry in entries:
-                values = load(empty, vectors, (neighbours[entry, 0], 0))
-                first = _extend(best, first, values, repeat(empty, weights, (entry, 0)))
-                second = _extend(best, second, values, repeat(empty, weights, (entry, 1)))
-                third = _extend(best, third, values, repeat(empty, weights, (entry, 2)))
-                fourth = _extend(best, fourth, values, repeat(empty, weights, (entry, 3)))
+                values = load(nothing, vectors, (neighbours[entry, 0], 0))
+                first = _extend(best, first, values, repeat(nothing, weights, (entry, 0)))
+                second = _extend(best, second, values, repeat(nothing, weights, (entry, 1)))
+                third = _extend(best, third, values, repeat(nothing, weights, (entry, 2)))
+                fourth = _extend(best, fourth, values, repeat(nothing, weights, (entry, 3)))
         else:
             for entry in entries:
-                values = load(empty, vectors, (neighbours[entry, 0], 0))
-                first = _extend(best, first, values, repeat(empty, weights, (entry, 0)))
-                values = load(empty, vectors, (neighbours[entry, 1], 0))
-                second = _extend(best, second, values, repeat(empty, weights, (entry, 1)))
-                values = load(empty, vectors, (neighbours[entry, 2], 0))
-                third = _extend(best, third, values, repeat(empty, weights, (entry, 2)))
-                values = load(empty, vectors, (neighbours[entry, 3], 0))
-                fourth = _extend(best, fourth, values, repeat(empty, weights, (entry, 3)))
+                values = load(nothing, vectors, (neighbours[entry, 0], 0))
+                first = _extend(best, first, values, repeat(nothing, weights, (entry, 0)))
+                values = load(nothing, vectors, (neighbours[entry, 1], 0))
+                second = _extend(best, second, values, repeat(nothing, weights, (entry, 1)))
+                values = load(nothing, vectors, (neighbours[entry, 2], 0))
+                third = _extend(best, third, values, repeat(nothing, weights, (entry, 2)))
+                values = load(nothing, vectors, (neighbours[entry, 3], 0))
+                fourth = _extend(best, fourth, values, repeat(nothing, weights, (entry, 3)))
         store(result, (bands.states[band, 0], 0), first)
         store(result, (bands.states[band, 1], 0), second)
         store(result, (bands.states[band, 2], 0), third)
         store(result, (bands.states[band, 3], 0), fourth)
-    store(result, (len(result) - 1, 0), empty)
+    store(result, (len(result) - 1, 0), nothing)
 
 
 @helper

@@ -51,7 +51,7 @@ def sweep(part: int, start: int, stop: int, batch: Batch, plan: Plan, lines: Arr
     _turn_into_slopes(logs, weights)
     group, lines = new_group(lines, plan.room)
     forward, lines = new_forward(lines, size, count, longest, longest)
-    rising, lines = new_forward(lines, size, count, longest, integer(1))
+    rising, lines = new_forward(lines, size, count, longest, 1)
     backward, lines = new_backward(lines, size, count, plan.block)
     falling, shape = new_backward(lines, size, count, plan.block)[0], results.counts.shape
     counts = np.zeros((lane_count(zero), shape[1] * (results.gradient.size > 0), shape[2]), np.float64)

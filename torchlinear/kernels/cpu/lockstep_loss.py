@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
+from torchlinear.compiler import empty, helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import Array, Batch, Results, gold_score, hand_over, subtract_gold
 from torchlinear.kernels.cpu.graph import Bands, Graph
 from torchlinear.kernels.cpu.lanes import Lanes, blank, lane_count, load
@@ -37,9 +37,9 @@ def sweep(part: int, start: int, stop: int, batch: Batch, plan: Plan, lines: Arr
     """Do the planned sequences from `start` to `stop`, leaving NaN for any that fails the guard or is not finite."""
     zero, size, count = blank(lines, TILE), batch.scores.shape[2], len(plan.graph.incoming.places)
     logs, incoming = log_weights(batch, plan.graph, lines, np.bool_(True)), plan.graph.incoming
-    weights, excess = exponentiated(logs), np.empty(lane_count(zero), np.float64)
+    weights, excess = exponentiated(logs), empty(lane_count(zero), np.float64)
     group, lines = new_group(lines, plan.room)
-    forward, lines = new_forward(lines, size, count, plan.lengths[start], integer(1))
+    forward, lines = new_forward(lines, size, count, plan.lengths[start], 1)
     backward, counts = new_backward(lines, size, count, plan.block)[0], results.counts[part : part + 1]
     if results.separate and results.tables.size:
         counts = np.zeros((lane_count(zero), counts.shape[1], counts.shape[2]), np.float64)

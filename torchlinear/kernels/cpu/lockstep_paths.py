@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
+from torchlinear.compiler import empty, helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import FAR, Array, Batch
 from torchlinear.kernels.cpu.graph import Bands
 from torchlinear.kernels.cpu.lanes import (
@@ -49,7 +49,7 @@ def decode(
     zero, size, incoming = blank(lines, TILE), batch.scores.shape[2], plan.graph.incoming
     weights, (group, lines) = log_weights(batch, plan.graph, lines, np.bool_(False)), new_group(lines, plan.room)
     best = take(lines, plan.lengths[start] + 2, size + 1)[0]
-    labels, sums = np.empty(lane_count(zero), np.int64), np.empty(lane_count(zero), np.float64)
+    labels, sums = empty(lane_count(zero), np.int64), empty(lane_count(zero), np.float64)
     for first in range(start, stop, lane_count(zero)):
         sequences = plan.sequences[first:stop][: lane_count(zero)]
         longest = fill_group(batch, sequences, group)
@@ -137,9 +137,9 @@ def draw(
     zero, size, count = blank(lines, TILE), batch.scores.shape[2], len(plan.graph.incoming.places)
     logs, incoming = log_weights(batch, plan.graph, lines, np.bool_(True)), plan.graph.incoming
     weights, (group, lines), per_label = exponentiated(logs), new_group(lines, plan.room), count // size
-    work = new_forward(lines, size, count, plan.lengths[start], integer(1))[0]
-    states, sums = np.empty(lane_count(zero), np.int64), np.empty(count, np.float64)
-    carried = np.empty(lane_count(zero), np.float64)
+    work = new_forward(lines, size, count, plan.lengths[start], 1)[0]
+    states, sums = empty(lane_count(zero), np.int64), empty(count, np.float64)
+    carried = empty(lane_count(zero), np.float64)
     for first in range(start, stop, lane_count(zero)):
         sequences = plan.sequences[first:stop][: lane_count(zero)]
         longest = fill_group(batch, sequences, group)

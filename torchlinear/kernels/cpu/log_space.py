@@ -9,12 +9,13 @@ to their terms in that sum. This serves paired scores at second order, and whate
 import math
 from typing import NamedTuple
 
-from torchlinear.compiler import allocating_helper, helper, integer, jit_unexpanded
+import numpy as np
+
+from torchlinear.compiler import allocating_helper, empty, helper, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
     Results,
-    aligned_rows,
     find_rows,
     gold_score,
     hand_over,
@@ -76,10 +77,9 @@ class Workspace(NamedTuple):
 def new_workspace(batch: Batch, start: int, stop: int) -> Workspace:
     size = batch.scores.shape[2]
     lattice, ways = new_lattice(size, most_rows(batch, start, stop)), new_ways(len(batch.transitions))
-    like = ways.weights.reshape(1, -1)
-    rows, width = most_states(batch, lattice), padded(size + 1, blank(like, TILE))
-    alpha, maxima = aligned_rows(like, rows, width), aligned_rows(like, rows, width)
-    return Workspace(lattice, ways, alpha, maxima, aligned_rows(like, rows, width), aligned_rows(like, rows, width))
+    shape = most_states(batch, lattice), padded(size + 1, blank(ways.weights, TILE))
+    alpha, maxima = empty(shape, np.float64), empty(shape, np.float64)
+    return Workspace(lattice, ways, alpha, maxima, empty(shape, np.float64), empty(shape, np.float64))
 
 
 @jit_unexpanded
@@ -136,7 +136,7 @@ def forward(batch: Batch, work: Workspace, length: int) -> float:
         if top == -math.inf:
             return top
         log_z, shift = log_z + shift, top
-    return log_z + weigh_ways(batch, work, length, integer(0), size)[1]
+    return log_z + weigh_ways(batch, work, length, 0, size)[1]
 
 
 @helper
@@ -251,7 +251,7 @@ def _backward(batch: Batch, work: Workspace, length: int, weight: float, gradien
     lattice, ways, marginals, size = work.lattice, work.ways, work.marginals, batch.scores.shape[2]
     zero = blank(marginals, TILE)
     clear_states(zero, batch, lattice, length, marginals)
-    for way in range(weigh_ways(batch, work, length, integer(0), size)[0]):
+    for way in range(weigh_ways(batch, work, length, 0, size)[0]):
         marginals[ways.rows[way], ways.labels[way]] = ways.weights[way] * weight
         counts[ways.histories[way], size] += ways.weights[way] * weight
     for step in range(length - 1, -1, -1):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
-from torchlinear.kernels.cpu.batch import Array, Batch, aligned_rows, find_rows, most_rows, padded, token_peak
+from torchlinear.compiler import empty, helper, integer, jit_unexpanded
+from torchlinear.kernels.cpu.batch import Array, Batch, find_rows, most_rows, padded, token_peak
 from torchlinear.kernels.cpu.exponential import exp, log
 from torchlinear.kernels.cpu.lanes import (
     Lanes,
@@ -59,13 +59,13 @@ def fold(part: int, start: int, stop: int, batch: Batch, result: Array) -> None:
     like, (_, earlier, size), zero = batch.transitions, result.shape, blank(result, TILE)
     width, longest = padded(size, zero), most_rows(batch, start, stop)
     work = Workspace(
-        aligned_rows(like, earlier * size * width // lane_count(zero), lane_count(zero)),
-        aligned_rows(like, earlier, width),
-        aligned_rows(like, integer(2), width),
-        aligned_rows(like, longest, width),
-        aligned_rows(like, longest + _TOGETHER - 1, width),
-        aligned_rows(like, longest + _TOGETHER - 1, lane_count(zero)),
-        np.empty(longest, np.int64),
+        empty((earlier * size * width // lane_count(zero), lane_count(zero)), like.dtype),
+        empty((earlier, width), like.dtype),
+        empty((2, width), like.dtype),
+        empty((longest, width), like.dtype),
+        empty((longest + _TOGETHER - 1, width), like.dtype),
+        empty((longest + _TOGETHER - 1, lane_count(zero)), like.dtype),
+        empty(longest, np.int64),
     )
     fill_closings(batch, work.closings[0], work.closings[1])
     _fill_table(zero, like, work)
@@ -86,7 +86,7 @@ def fold(part: int, start: int, stop: int, batch: Batch, result: Array) -> None:
 def fold_paired(part: int, start: int, stop: int, batch: Batch, result: Array) -> None:
     """Like `fold`, for paired scores: `result` is [N,K+1,K]."""
     table, size, zero = batch.transitions, result.shape[2], blank(result, TILE)
-    rows, closings = np.empty(most_rows(batch, start, stop), np.int64), aligned_rows(table, integer(2), size)
+    rows, closings = empty(most_rows(batch, start, stop), np.int64), empty((2, size), table.dtype)
     fill_closings(batch, closings[0], closings[1])
     for sequence in range(start, stop):
         length = find_rows(batch, sequence, rows)

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
+from torchlinear.compiler import empty, helper, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     FAR,
     Array,
     Batch,
     Results,
     Tile,
-    aligned_rows,
     find_rows,
     gold_score,
     hand_over,
@@ -66,13 +65,13 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
     zero = blank(like, tile)
     width, longest = padded(size, zero), most_rows(batch, start, stop)
     work = Workspace(
-        aligned_rows(like, longest * size, width),
-        aligned_rows(like, longest, width),
-        aligned_rows(like, longest, width),
-        aligned_rows(like, integer(2), width),
-        aligned_rows(like, integer(1), width),
-        np.empty(longest, np.int64),
-        np.empty(longest, np.float64),
+        empty((longest * size, width), like.dtype),
+        empty((longest, width), like.dtype),
+        empty((longest, width), like.dtype),
+        empty((2, width), like.dtype),
+        empty((1, width), like.dtype),
+        empty(longest, np.int64),
+        empty(longest, np.float64),
     )
     for label in range(width):
         work.stops[0, label] = like[label, size] if label < size else 0.0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import integer, jit_unexpanded
+from torchlinear.compiler import jit_unexpanded
 from torchlinear.kernels.cpu import graph, scratch
 from torchlinear.kernels.cpu.batch import Array, Batch, is_live, most_rows
 from torchlinear.kernels.cpu.lanes import LINE_BYTES
@@ -71,7 +71,7 @@ def _sort(batch: Batch, values: Array, lanes: int, table: Array, steps: Array) -
 
     Return how many there are, their tokens, the most rows and the most tokens of any, and the steps of all groups.
     """
-    room = most_rows(batch, integer(0), len(values))
+    room = most_rows(batch, 0, len(values))
     lengths, places = np.zeros(len(values), np.int64), np.zeros(room + 1, np.int64)
     for sequence in range(len(values)):
         if math.isnan(values[sequence]):

@@ -5,7 +5,7 @@ N rows, A attributes, O outputs, P pairs.
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit
+from torchlinear.compiler import empty, helper, integer, jit_unexpanded
 from torchlinear.kernels.cpu.batch import Array
 from torchlinear.kernels.cpu.lanes import LINE_BYTES, blank, load, load_some, store, store_some
 from torchlinear.kernels.cpu.threads import run_parts, split_rows
@@ -43,7 +43,7 @@ def multiply(
     return scores
 
 
-@jit
+@jit_unexpanded
 def _add_up(
     part: int,
     start: int,
@@ -65,17 +65,17 @@ def _add_up(
     num_dense = min(num_attributes, (offsets[stop] - offsets[start]) // _ENTRIES_PER_DENSE_ROW, _MOST_CELLS // width)
     num_dense, num_kept = num_dense * listed, (len(shared_offsets) - 1) * (size <= _MOST_SHARED_OUTPUTS)
     # The most frequent attributes' weights, the sums of the shared lists once they are `ready`, and the row's total.
-    sums, ready = np.empty((num_dense + num_kept + 1, width)), np.empty(num_kept, np.bool_)
+    sums, ready = empty((num_dense + num_kept + 1, width), np.float64), empty(num_kept, np.bool_)
     model, zero, total = (weights, pair_offsets, pair_outputs, size), blank(sums, (0,)), num_dense + num_kept
     for attribute in range(num_dense):
         _clear(sums, attribute)
-        _add_attribute(sums, attribute, attribute, np.float64(1), model, integer(0))
+        _add_attribute(sums, attribute, attribute, np.float64(1), model, 0)
     for kept in range(num_kept):
         ready[kept] = False
     longest = 0
     for row in range(start, stop):
         longest = max(longest, offsets[row + 1] - offsets[row])
-    places, factors = np.empty(longest, np.int64), np.empty(longest)
+    places, factors = empty(longest, np.int64), empty(longest, np.float64)
     _clear(sums, total)
     for row in range(start, stop):
         # Single weights go to the total at once. Whole rows of `sums` are listed, and then added up in registers.
@@ -88,7 +88,7 @@ def _add_up(
                 places[np.uint64(count)], factors[np.uint64(count)] = index, value
                 count += 1
             elif shared < 0:
-                _add_attribute(sums, total, index, value, model, integer(0))
+                _add_attribute(sums, total, index, value, model, 0)
             elif not num_kept:
                 for member in range(shared_offsets[shared], shared_offsets[shared + 1]):
                     _add_attribute(sums, total, integer(shared_indices[member]), value, model, num_dense)

@@ -15,13 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import helper, integer, jit_unexpanded
+from torchlinear.compiler import empty, helper, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     Array,
     Batch,
     Results,
     Tile,
-    aligned_rows,
     find_rows,
     gold_score,
     hand_over,
@@ -69,14 +68,14 @@ def sweep(part: int, start: int, stop: int, batch: Batch, results: Results, tile
     lattice = new_lattice(size, most_rows(batch, start, stop))
     width, capacity = padded(size + 1, zero), len(lattice.labels)
     work = Workspace(
-        aligned_rows(like, len(like), width),
-        aligned_rows(like, len(like), width),
-        aligned_rows(like, capacity, width),
-        aligned_rows(like, capacity, width),
-        aligned_rows(like, integer(1), capacity),
-        aligned_rows(like, integer(1), width),
+        empty((len(like), width), like.dtype),
+        empty((len(like), width), like.dtype),
+        empty((capacity, width), like.dtype),
+        empty((capacity, width), like.dtype),
+        empty((1, capacity), like.dtype),
+        empty((1, width), like.dtype),
     )
-    picks, ends = np.empty(capacity, np.uint32), np.empty(size + 2, np.int64)
+    picks, ends = empty(capacity, np.uint32), empty(size + 2, np.int64)
     top = top_transition(zero, batch)
     _fill_tables(zero, batch, top, work)
     for sequence in range(start, stop):

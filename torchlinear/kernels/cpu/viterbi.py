@@ -9,14 +9,13 @@ import math
 
 import numpy as np
 
-from torchlinear.compiler import helper, jit_unexpanded
+from torchlinear.compiler import empty, helper, jit_unexpanded
 from torchlinear.kernels.cpu.batch import (
     FAR,
     IGNORE,
     Array,
     Batch,
     Tile,
-    aligned_rows,
     find_rows,
     most_rows,
     padded,
@@ -47,8 +46,8 @@ def decode(part: int, start: int, stop: int, batch: Batch, paths: Array, totals:
     like, size = batch.transitions, batch.scores.shape[2]
     zero = blank(like, tile)
     width, longest = padded(size, zero), most_rows(batch, start, stop)
-    table, transposed = aligned_rows(like, size + 1, width), aligned_rows(like, size + 1, width)
-    best, rows = aligned_rows(like, longest, width), np.empty(longest, np.int64)
+    table, transposed = empty((size + 1, width), like.dtype), empty((size + 1, width), like.dtype)
+    best, rows = empty((longest, width), like.dtype), empty(longest, np.int64)
     _fill_tables(zero, like, table, transposed)
     sound = top_transition(zero, batch) < math.inf
     for sequence in range(start, stop):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchlinear.compiler import allocating_helper, helper, integer
+from torchlinear.compiler import allocating_helper, empty, helper
 from torchlinear.kernels.cpu.batch import Array, Batch
 from torchlinear.kernels.cpu.exponential import exp
 from torchlinear.kernels.cpu.graph import BAND, Bands, Graph
@@ -31,7 +31,7 @@ class Weights(NamedTuple):
 def log_weights(batch: Batch, graph: Graph, like: Array, shifted: bool) -> Weights:
     """Return the logarithms in the dtype of `like`: `shifted` so that none is above 0, or else as they are."""
     table, size, count = batch.transitions, batch.scores.shape[2], len(graph.incoming.places)
-    states, shifts = np.empty((3, count), like.dtype), np.empty(integer(3), np.float64)
+    states, shifts = empty((3, count), like.dtype), empty(3, np.float64)
     for state in range(count):
         label, following = (state, 0) if batch.order == 1 else divmod(state, size + 1)
         states[FIRST, state], states[LATER, state] = table[len(table) - 1, label], -math.inf if shifted else 0
@@ -40,8 +40,8 @@ def log_weights(batch: Batch, graph: Graph, like: Array, shifted: bool) -> Weigh
         else:
             states[FIRST, state] += table[len(table) - 1 - size + label, following]
             states[STOP, state] = 0 if following == size else -math.inf
-    incoming = np.empty((len(graph.incoming.neighbours), BAND), like.dtype)
-    outgoing = np.empty((len(graph.outgoing.neighbours) * shifted, BAND), like.dtype)
+    incoming = empty((len(graph.incoming.neighbours), BAND), like.dtype)
+    outgoing = empty((len(graph.outgoing.neighbours) * shifted, BAND), like.dtype)
     _copy_edges(table, graph.incoming, incoming)
     if shifted:
         _move_best_edges(graph.incoming, incoming, states[LATER])
@@ -92,7 +92,7 @@ def exponentiated(logs: Weights) -> Weights:
 
 @allocating_helper
 def _exp(values: Array) -> Array:
-    result, zero = np.empty((len(values), values.shape[1]), values.dtype), blank(values, (0,))
+    result, zero = empty((len(values), values.shape[1]), values.dtype), blank(values, (0,))
     for place in range(0, values.size, lane_count(zero)):
         count = values.size - place
         store_some(result, (0, place), exp(load_some(zero, values, (0, place), count)), count)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torchlinear.compiler import helper, integer, jit
+from torchlinear.compiler import empty, helper, integer, jit, jit_unexpanded
 
 Array = NDArray[Any]
 
@@ -82,7 +82,7 @@ def fingerprint(text: Array, bounds: Array, keys: Array) -> None:
         keys[string] = _stirred(key)
 
 
-@jit
+@jit_unexpanded
 def vocabulary_keys(text: Array, bounds: Array, keys: Array) -> None:
     """Fill `keys` with each string's stirred polynomial, which `look_up` can find without the string."""
     for string in range(len(keys)):
@@ -209,8 +209,8 @@ def spell(
     Returns the number of names, or -1 if `names` is too small.
     """
     num_lines = len(lines) - 1
-    macros = np.empty((len(pieces), 3), np.int64)
-    plans = np.empty((num_lines, 5), np.int64)
+    macros = empty((len(pieces), 3), np.int64)
+    plans = empty((num_lines, 5), np.int64)
     memo = np.zeros(_plan_memo(lines, pieces, firsts, reach, sentences[-1], plans, macros), np.int32)
     num_names = used = num_entries = 0
     name_bounds[0] = offsets[0] = 0
@@ -281,7 +281,7 @@ def _find_all(table: Array, keys: Array, count: int, ids: Array, row: int) -> No
         ids[own, at] = table[np.uint64(_slot(table, keys[at])), 1] - 1 if ids[own, at] and keys[at] else -1
 
 
-@jit
+@jit_unexpanded
 def describe_words(
     text: Array,
     bounds: Array,
@@ -301,7 +301,7 @@ def describe_words(
     lines    those that read only one word. They, `macros` and `literals` are as in `look_up`.
     parts    [W,*,2]: polynomial and power, which is 0 where a slot has no value
     """
-    slots, keys = np.empty((len(cuts), 2), np.uint64), np.empty(len(lines), np.int64)
+    slots, keys = empty((len(cuts), 2), np.uint64), empty(len(lines), np.int64)
     for word in range(len(parts)):
         for slot in range(len(cuts)):
             string = strings[cuts[slot, 0], word]
@@ -351,15 +351,15 @@ def look_up(
     Several columns of `known` become one of the shared rows that `Rows` describes. Returns how many there are.
     """
     size = min(words.shape[1], _BLOCK)
-    rows, ids = np.empty((len(places), size), np.uint32), np.empty((len(terms), size), np.int32)
-    keys, numbers = np.empty(size, np.int64), np.empty(size, np.uint64)
+    rows, ids = empty((len(places), size), np.uint32), empty((len(terms), size), np.int32)
+    keys, numbers = empty(size, np.int64), empty(size, np.uint64)
     # For each term that shares, the latest word with these low bits, plus 1, and its shared row.
     mask, sharing = 15, 0
     while mask < min(words.shape[1], len(known)):
         mask = 2 * mask + 1
     for term in range(len(terms)):
         sharing += terms[term, 3] >= 0 and terms[term, 1] - terms[term, 0] > 1
-    recent = np.empty((sharing, mask + 1, 2), np.int32)
+    recent = empty((sharing, mask + 1, 2), np.int32)
     for group in range(sharing):
         for bits in range(mask + 1):
             recent[group, bits, 0] = 0
@@ -421,5 +421,5 @@ def _word(places: Array, place: np.uint64, words: Array, token: int, first: int,
     if places[place, 2]:
         at = last + row if row < 0 else first + row - 1
     if first <= at < last:
-        return int(words[np.uint64(column), np.uint64(at)])
-    return int(2 * reach * column + (first - at - 1 if at < first else reach + at - last))
+        return integer(words[np.uint64(column), np.uint64(at)])
+    return integer(2 * reach * column + (first - at - 1 if at < first else reach + at - last))
