@@ -2,6 +2,7 @@ import importlib
 import sys
 
 import numba
+import numpy as np
 import pytest
 
 from torchlinear import compiler
@@ -87,3 +88,27 @@ def test_kernels_run_with_nowhere_to_cache(start, tmp_path):
     (tmp_path / "__pycache__").touch()
     (tmp_path / "user").touch()
     assert [start(1), start(1)] == [(2, False), (2, False)]
+
+
+def test_a_filled_cache_serves_after_it_has_become_read_only(start, monkeypatch):
+    start(1)
+    monkeypatch.setattr(compiler, "_is_writable", lambda folder: False)
+    assert [start(1), start(2), start(2)] == [(2, True), (3, False), (3, False)]
+
+
+def test_a_chosen_folder_that_is_empty_hides_the_others(start, tmp_path, monkeypatch):
+    start(1)
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "chosen"))
+    assert [start(1), start(1)] == [(2, False), (2, True)]
+
+
+def test_a_helper_is_compiled_once_for_all_constants_and_new_arrays_are_aligned():
+    cells = compiler.helper(lambda rows, columns: rows * columns)
+
+    @numba.njit
+    def tables(like):
+        return compiler.empty((cells(1, 2), 3), like.dtype), compiler.empty(cells(len(like), 5), np.int64)
+
+    first, second = tables(np.zeros(1, np.float32))
+    assert [(each.shape, each.strides) for each in (first, second)] == [((2, 3), (12, 4)), ((5,), (8,))]
+    assert first.ctypes.data % 64 == second.ctypes.data % 64 == 0 and len(cells.signatures) == 1

@@ -1,7 +1,8 @@
 """How Python functions become machine code: `jit` for kernels, `helper` for the functions that kernels call.
 
 Kernels are cached on disk, in the first writable place of `$NUMBA_CACHE_DIR`, the package's `__pycache__` and the
-user's cache folder. With none of them, each process compiles for itself. A process says once that it is compiling.
+user's cache folder. Read-only places before that one are read too. With no place, each process compiles for itself.
+A process says once that it is compiling.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import os
 import pickle
 import re
 import sys
+import tempfile
 import types
 import uuid
 from collections.abc import Callable
@@ -23,12 +25,13 @@ import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary
-from numba.core.compiler import Compiler
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import intrinsic
+from numba.misc.appdirs import user_cache_dir
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +41,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _IDLE_PASSES = ("inline_closure_likes", "nopython_rewrites")
 # Numba compiles a callee again for each integer type, and its own for each literal, so callers cast with this.
 integer: Any = np.int64
+# Why compiled code could not be saved. Only `torchlinear compile` treats that as an error.
+failed_saves: list[str] = []
 
 
 def jit(function: Function) -> Function:
@@ -106,8 +111,8 @@ def _cached(function: Function, options: dict[str, Any]) -> Function:
     if numba.config.DISABLE_JIT:
         raise RuntimeError("torchlinear's CPU kernels cannot run as plain Python: unset NUMBA_DISABLE_JIT")
     kernel = numba.njit(function, **{"pipeline_class": _KernelCompiler, **options})
-    # Numba raises RuntimeError when no cache folder can be written.
-    with contextlib.suppress(RuntimeError, OSError):
+    # A zipped or frozen program has no source by which to tell that cached code is out of date.
+    if os.path.isfile(function.__code__.co_filename):
         kernel._cache = _KernelCache(function)
     return cast(Function, kernel)
 
@@ -194,49 +199,73 @@ def _announce() -> None:
     )
 
 
-class _KernelCache(FunctionCache):  # type: ignore[misc]
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        self._cache_file = _CodeStore(Path(self.cache_path), function)
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba's own also imports all that compiling needs, which takes longer than a short command's work.
-        rtsys.initialize(context)
-        return self._load_overload(signature, context)
-
-
-class _CodeStore:
+class _KernelCache(NullCache):  # type: ignore[misc]
     """One file per compiled variant, named by a hash of all that went into it.
 
-    Numba's own store misses edits to callees in other files, and its shared index can pair a signature with the
-    wrong code when processes compile at the same time, as the ranks of a distributed job do.
+    Numba's own cache misses edits to callees in other files, and ignores a folder that is read-only. Its shared index
+    can pair a signature with the wrong code when processes compile at the same time, as a distributed job's ranks do.
     """
 
-    def __init__(self, folder: Path, function: Callable[..., Any]) -> None:
-        source = Path(function.__code__.co_filename)
-        self._folder = folder
-        self._name = f"{source.stem}.{function.__name__}"
-        self._origin = (function.__qualname__, _digest_sources(source), numba.__version__, sys.version)
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._source = Path(function.__code__.co_filename).absolute()
+        self._name = f"{self._source.stem}.{function.__name__}"
+        self._origin = (function.__qualname__, _digest_sources(self._source), numba.__version__, sys.version)
 
-    def _path(self, key: object) -> Path:
-        digest = hashlib.sha256(repr((self._origin, key)).encode()).hexdigest()
-        return self._folder / f"{self._name}.{digest[:24]}.nbc"
+    def _file_name(self, signature: Any, codegen: Any) -> str:
+        digest = hashlib.sha256(repr((self._origin, signature, codegen.magic_tuple())).encode()).hexdigest()
+        return f"{self._name}.{digest[:24]}.nbc"
 
-    def load(self, key: object) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        name = self._file_name(signature, context.codegen())
+        for folder in _cache_folders(self._source.parent):
+            try:
+                code = pickle.loads((folder / name).read_bytes())
+            except (OSError, EOFError, pickle.UnpicklingError):
+                if _is_writable(folder):
+                    break
+            else:
+                # Refreshing the context instead, as Numba does, would import all that compiling needs.
+                rtsys.initialize(context)
+                return CompileResult._rebuild(context, *code)
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if (folder := cache_folder(self._source.parent)) is None or result.library.has_dynamic_globals:
+            return
+        draft = folder / f"{uuid.uuid4().hex}.tmp"
         try:
-            return pickle.loads(self._path(key).read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):
-            return None
-
-    def save(self, key: object, code: Any) -> None:
-        draft = self._folder / f"{uuid.uuid4().hex}.tmp"
-        try:
-            draft.write_bytes(dumps(code))
-            os.replace(draft, self._path(key))
-        except OSError:
+            draft.write_bytes(dumps(result._reduce()))
+            os.replace(draft, folder / self._file_name(signature, result.codegen))
+        except OSError as error:
             # A full disk costs the next process a compilation; this one has its code.
+            failed_saves.append(f"{folder}: {error.strerror}")
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def cache_folder(sources: Path) -> Path | None:
+    """Where the kernels of the modules in the folder `sources` are saved, or None if no place can be written."""
+    return next(filter(_is_writable, _cache_folders(sources)), None)
+
+
+def processor_name() -> str:
+    """LLVM's name for the kind of processor that code is made for."""
+    return str(numba.config.CPU_NAME or llvm.get_host_cpu_name())
+
+
+def _cache_folders(sources: Path) -> list[Path]:
+    own = f"{sources.name}_{hashlib.sha1(os.fsencode(sources), usedforsecurity=False).hexdigest()}"
+    chosen = [Path(numba.config.CACHE_DIR, own)] if numba.config.CACHE_DIR else []
+    return [*chosen, sources / "__pycache__", Path(user_cache_dir("numba", appauthor=False), own)]
+
+
+def _is_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
 
 
 @functools.cache

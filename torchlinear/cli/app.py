@@ -10,6 +10,7 @@ import typer
 import torchlinear
 from torchlinear.cli import terminal
 from torchlinear.cli.annotate import annotate
+from torchlinear.cli.compiling import compile_kernels
 from torchlinear.cli.evaluate import evaluate
 from torchlinear.cli.inspect import inspect
 from torchlinear.cli.shipping import export, shrink
@@ -22,6 +23,7 @@ MAX_NOTICES = 20
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (train, tag, annotate, evaluate, inspect, shrink, export):
     app.command()(command)
+app.command("compile")(compile_kernels)
 
 
 def _show_version(asked: bool) -> None:

@@ -94,3 +94,13 @@ def test_the_same_uniforms_give_the_same_samples_as_the_reference(lockstep, call
     uniforms = torch.rand(3, len(case.scores), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     inputs = case.scores, case.transitions, case.offsets, case.mask, case.length, uniforms
     assert chain.sample(*inputs).equal(reference.sample(*inputs)) and calls == ["lockstep_paths.draw"]
+
+
+@pytest.mark.parametrize(("order", "paired"), [(1, False), (1, True), (2, False), (2, True)])
+@pytest.mark.parametrize("scale", [3.0, 300.0])
+def test_log_z_from_the_messages_equals_the_reference(order, paired, scale):
+    case = random_case(0, [5, 0, 1, 40, 2], 4, order=order, paired=paired, forbidden=0.1, scale=scale)
+    case.scores[-1] = -math.inf
+    expected = sweep(reference, case, torch.float64, labelled=False)[0]
+    actual = arrays.log_sums(case.scores.numpy(), case.transitions.numpy(), case.offsets.numpy())
+    torch.testing.assert_close(torch.from_numpy(actual), expected, atol=1e-10, rtol=1e-12)
