@@ -84,10 +84,16 @@ def questions(quick):
     yield from _forbidden(
         "BIOES", tl.allowed_transitions(names, "bioes"), Size(batch, length, len(names)), seconds, 2.5
     )
+    # As with nested names, a state may follow one that leaves open what it continues.
+    leaves, continues = torch.randint(20, (2, states + 1))
     # A random pattern is the hardest kind: no two states have the same neighbours.
-    legal = (torch.rand(states + 1, states + 1) < 0.05) | torch.eye(states + 1, dtype=torch.bool)
-    legal[-1, 0] = legal[0, -1] = True
-    yield from _forbidden("a random 5% legal", legal, Size(batch, length, states), seconds, 6)
+    patterns = {
+        "5% legal in blocks": leaves[:, None] == continues,
+        "a random 5% legal": torch.rand(states + 1, states + 1) < 0.05,
+    }
+    for name, legal in patterns.items():
+        legal[0, 0] = legal[-1, 0] = legal[0, -1] = True
+        yield from _forbidden(name, legal, Size(batch, length, states), seconds, 6)
 
 
 def second_order_crf(quick):

@@ -54,6 +54,19 @@ def _first_calls():
     return timed(lambda: crf.loss(scores, labels).backward())[0], timed(lambda: crf.decode(scores))[0]
 
 
+def _first_predictions(path):
+    from torchlinear.runtime import load
+
+    def predict():
+        tagger, sentence = load(path), ["Maria", "Keller", "flew", "to", "Lisbon", "."]
+        tagger.tag(sentence)
+        tagger.predict_entities([sentence])
+        tagger.predict([sentence] * 2000)
+        tagger.predict_nbest([sentence], 3)
+
+    return timed(predict)[0]
+
+
 def _training_peak(corpus):
     with tempfile.TemporaryDirectory() as folder:
         template, model = Path(folder, "template"), Path(folder, "model")
@@ -98,6 +111,24 @@ def startup(quick):
             for task, seconds in zip(("first loss + backward", "then first decode"), times):
                 target = "under 10 s" if state == "empty" else ""
                 yield Figure("startup", f"{task}, kernel cache {state}", duration(seconds), target, seconds < 10)
+    with tempfile.TemporaryDirectory() as folder:
+        model, cache = Path(folder, "model"), str(Path(folder, "cache"))
+        command = [
+            sys.executable,
+            "-m",
+            "torchlinear",
+            "train",
+            "sample",
+            "-o",
+            model,
+            "--run-dir",
+            Path(folder, "run"),
+        ]
+        subprocess.run([*command, "--json"], cwd=ROOT, stdout=subprocess.DEVNULL, check=True)
+        for state in "empty", "filled":
+            seconds = _in_new_process(_first_predictions, str(model), NUMBA_CACHE_DIR=cache)
+            what = f"load, tag, entities, a batch and n-best, kernel cache {state}"
+            yield Figure("startup", what, duration(seconds), "under 10 s" * (state == "empty"), seconds < 10)
 
 
 def _tagging_peak(model, sentence):

@@ -41,7 +41,7 @@ print(sorted(variants() - ready))
 def test_without_torch_it_leaves_nothing_for_prediction_to_compile(tmp_path):
     run(f"train sample -o {tmp_path}/whole --max-iter 3")
     run(f"shrink {tmp_path}/whole -o {tmp_path}/small")
-    names = "crf", "second-order", "hashed", "memm", "mccallum", "ratnaparkhi", "nested", "classifier-maxent"
+    names = "crf", "second-order", "hashed", "memm", "mccallum", "ratnaparkhi", "cmm+", "classifier-maxent"
     models = [*(FOLDER / f"{name}.safetensors" for name in names), tmp_path / "whole", tmp_path / "small"]
     done = subprocess.run([sys.executable, "-c", PROGRAM, *models], capture_output=True, text=True, check=False)
     assert done.stdout.splitlines()[1:] == ["[]"], done.stderr
@@ -60,7 +60,7 @@ def test_with_torch_it_also_trains_and_leaves_no_file(no_prediction, tmp_path, m
 
 
 def test_it_names_the_processor_and_says_how_to_serve_others(no_prediction, monkeypatch):
-    monkeypatch.delenv("NUMBA_CPU_FEATURES", raising=False)
+    monkeypatch.setattr(numba.config, "CPU_FEATURES", None)
     outcome = run("compile --prediction-only")
     assert compiler.processor_name() in outcome.out and "NUMBA_CPU_NAME" in outcome.err
     assert "training" not in outcome.err

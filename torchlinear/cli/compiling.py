@@ -1,7 +1,6 @@
 """The command `compile`."""
 
 import importlib.util
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -40,7 +39,7 @@ def compile_kernels(
             raise ValueError(f"compiled code could not be saved in {compiler.failed_saves[0]}")
     home = Path(compiler.__file__).parent if folder.name == "__pycache__" else folder.parent
     terminal.show(f"The kernels for {compiler.processor_name()} processors are ready in {home}")
-    if "NUMBA_CPU_FEATURES" not in os.environ:
+    if numba.config.CPU_FEATURES is None:
         terminal.note(
             "another kind of processor will compile again. For one cache that serves any x86-64 with AVX2, set "
             "NUMBA_CPU_NAME=x86-64-v3 and NUMBA_CPU_FEATURES=+avx2,+fma, both now and when the program runs"

@@ -88,7 +88,7 @@ def run_parts(kernel: Callable[..., object], bounds: Sequence[int], *arguments: 
 
     threads = thread_count()
     if threads > 1:
-        _launcher(os.getpid(), "torch" in sys.modules)(work, threads)
+        _launcher(os.getpid(), "torch._C" in sys.modules)(work, threads)
     # With one thread this is all the work; otherwise nothing is left.
     work()
     if errors:
