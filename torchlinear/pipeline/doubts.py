@@ -19,7 +19,6 @@ from torchlinear.text.errors import Origin
 from torchlinear.text.examples import Example
 from torchlinear.text.labels import layers
 from torchlinear.text.labels.classes import Classes
-from torchlinear.text.labels.nested import NestedTags
 from torchlinear.text.labels.posterior import PathPosterior
 from torchlinear.text.labels.tags import Tags
 from torchlinear.text.lexicon import words_of
@@ -102,10 +101,7 @@ def _in_sentences(parts: Parts, held: dict[int, Example]) -> Iterator[Doubt]:
         chunk, posterior = prepared.chunk, cast(PathPosterior, parts.posterior(prepared))
         marginals, answers = code.marginals(posterior), code.decode(posterior.best(), chunk)
         for example, answer, first, number in zip(chunk.examples, answers, chunk.offsets, numbers):
-            given = example.label
-            if isinstance(code, NestedTags):
-                spans = layers.spans_of(given) if example.spans is None else example.spans
-                given = layers.labels_of(spans, len(given))
+            given = code.gold_labels(example)
             for start, end in _disagreements(given, answer, code.data_scheme is not None):
                 share = min(
                     float(marginals[first + at, columns[given[at]]]) if given[at] in columns else 0.0

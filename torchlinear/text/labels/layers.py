@@ -39,11 +39,6 @@ def spans_of(labels: Iterable[str]) -> list[TokenSpan]:
     return stacks.in_order(found)
 
 
-def labels_of(spans: Iterable[TokenSpan], length: int) -> list[str]:
-    """A sentence's labels as a nested model writes them: in BIO, with the outermost layer first."""
-    return list(map(stacks.label_of, stacks.spell(spans, length)[0]))
-
-
 def are_layers(columns: Sequence[Sequence[str]]) -> bool:
     """Whether these columns seem to be layers of one annotation of entities.
 

@@ -110,6 +110,9 @@ class NestedTags(Tags):
     def decode(self, states: list[int], chunk: Chunk) -> list[list[str]]:
         return chunk.split(list(map(self._state_labels.__getitem__, states)))
 
+    def gold_labels(self, example: Example) -> Sequence[str]:
+        return list(map(stacks.label_of, stacks.spell(_gold_spans(example), len(example.input))[0]))
+
     def names_of(self, labels: Sequence[str]) -> Sequence[str] | None:
         found, left_out = stacks.spell(layers.spans_of(labels), len(labels))
         return None if left_out or not layers.has_span_labels(labels) else list(map(stacks.name_of, found))

@@ -11,7 +11,7 @@ from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.documents.notes import Notes
 from torchlinear.text.errors import InputError, quote
-from torchlinear.text.examples import UNTYPED, TokenSpan
+from torchlinear.text.examples import UNTYPED, Example, TokenSpan
 from torchlinear.text.labels.code import LabelCode
 from torchlinear.text.labels.entities import entities_of
 from torchlinear.text.labels.posterior import Entity, Floats, PathPosterior
@@ -93,6 +93,11 @@ class Tags(LabelCode):
 
     def decode(self, states: list[int], chunk: Chunk) -> list[list[str]]:
         return chunk.split(list(map(self.state_names.__getitem__, states)))
+
+    def gold_labels(self, example: Example) -> Sequence[str]:
+        """An example's labels, in the form in which `decode` gives them."""
+        labels: Sequence[str] = example.label
+        return labels
 
     def names_of(self, labels: Sequence[str]) -> Sequence[str] | None:
         """A sentence's labels as names, or None if no path of the model is written so."""
