@@ -80,6 +80,38 @@ def test_a_state_scores_the_sum_of_its_parts():
         assert sum(terms) == approx(score(position, explanation.label), abs=1e-5)
 
 
+def test_the_margin_is_a_cost_for_each_edge_or_gap_that_a_path_misses():
+    tagger = tl.Tagger(margin=1.5).fit(*LAYERED, trainer=trainer(max_iter=2, l2=0))
+    tags = [{tag[:2] for tag in stacks.stack_of(name)} for name in tagger.model_labels]
+    shares = {"B": 1, "I": 0, "G": 1.5, "E": 1, "S": 2}
+    costs = torch.tensor([[1.5 * sum(shares[p] for p, _ in gold - other) for other in tags] for gold in tags])
+    gold = [tagger.model_labels.index(name) for row in LAYERED[1] for name in tagger.parts.code.names_of(row)]
+    inputs, layout = tagger.encode(LAYERED[0])
+    loss = tagger.model.loss(inputs, torch.tensor(gold), layout, costs=costs, reduction="sum")
+    assert tagger.result.objective == approx(loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("source", ["bilstm", "vectors"])
+def test_networks_and_vectors_score_the_parts_too(source, tmp_path):
+    (tmp_path / "vectors.txt").write_text("New 1 0\nYork 0 1\nBank 1 1\n")
+    options = {"encoder": "bilstm"} if source == "bilstm" else {"vectors": tmp_path / "vectors.txt"}
+    tagger = tl.Tagger(**options).fit(*LAYERED, trainer=trainer(max_iter=2))
+    assert tagger.options.label_parts and len(tagger.parts.code.outputs) != len(tagger.model_labels)
+    tagger.save("model")
+    sentence, loaded = SENTENCES[0], (tl.load if source == "bilstm" else runtime.load)("model")
+    chain = tagger.chain([sentence])
+    assert loaded.predict_nbest([sentence], 1)[0][0][1] == approx(
+        chain.log_prob(chain.viterbi()).exp().item(), abs=1e-5
+    )
+    for scores, explanation in zip(chain.scores.tolist(), tagger.explain(sentence)):
+        terms = [term.value * term.weight for term in explanation.contributions if " -> " not in term.feature]
+        assert sum(terms) == approx(scores[tagger.model_labels.index(explanation.label)], abs=1e-4)
+
+
+def test_nested_labels_are_doubted_only_where_they_are_wrong():
+    assert tl.doubtful_labels(tl.Tagger(), DOCUMENTS * 4, folds=2, trainer=trainer()) == []
+
+
 def test_each_part_is_scored():
     tagger = tl.Tagger(label_parts=True).fit(*WITH_PARTS, trainer=trainer())
     assert tagger.tag(["cats", "and"]) == ["NOUN|Case=Nom|Number=Plur", "CCONJ|_"]
@@ -188,6 +220,8 @@ def test_labels_with_a_bar_that_are_no_layers_stay_as_they_are():
     ("options", "data", "message"),
     [
         ({"nested": True}, WITH_PARTS, "sentence 0, token 0: .* is not a span label"),
+        ({"nested": True}, ([["a", "b"]], [["B-X", None]]), "partial labels"),
+        ({"margin": 1}, WITH_PARTS, "margin is for a nested model"),
         ({"nested": True, "scheme": "bio"}, LAYERED, "their own scheme"),
         ({"label_parts": True, "scheme": "bio"}, WITH_PARTS, "cannot go with a scheme"),
         ({"label_parts": True, "paired": True}, WITH_PARTS, "features of the previous label"),

@@ -1,7 +1,7 @@
 """Encoders that need no sparse kernel: sums of encoders and of labels' parts, and joint features f(x, c)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
@@ -47,6 +47,18 @@ class Sum(nn.Module):
         return list(zip(self.encoders, inputs))
 
 
+class WithMargins(NamedTuple):
+    """The `inputs` of a `SumOfParts` in training, whose gold `labels` [N] must win by `margins` [K,P].
+
+    Lowering the gold label's parts is the softmax-margin loss (Gimpel and Smith 2010) with a cost for each of them that
+    a rival lacks. It spares the table [N,K] that the `costs` of a loss need.
+    """
+
+    inputs: Any
+    labels: Tensor
+    margins: Tensor
+
+
 class SumOfParts(nn.Module):
     """Scores each of K labels as the sum of its parts, so that labels with a common part share its weights.
 
@@ -64,7 +76,10 @@ class SumOfParts(nn.Module):
 
     def forward(self, inputs: Any) -> Tensor:
         """Return the scores [..., K]."""
-        scores = call_encoder(self.encoder, inputs)
+        if isinstance(inputs, WithMargins):
+            scores = call_encoder(self.encoder, inputs.inputs) - inputs.margins[inputs.labels]
+        else:
+            scores = call_encoder(self.encoder, inputs)
         return scores @ self.sums.to(scores.dtype)
 
 

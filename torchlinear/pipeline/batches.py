@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchlinear.inference.layout import Layout
+from torchlinear.models.encoders import WithMargins
 from torchlinear.networks.grouping import by_length
 from torchlinear.pipeline.blocks import Array, Block
 from torchlinear.pipeline.dataset import Origins
@@ -47,6 +48,7 @@ class Batches(Sequence[Batch]):
             for a network by their length. With None, a batch is a large run of consecutive sequences.
         in_memory: build the batches once and keep them on the model's device. Otherwise each is built when it is
             used, so that nothing but the blocks takes memory.
+        margins: [K,O], by how much the parts of each gold state are lowered.
     """
 
     def __init__(
@@ -59,7 +61,9 @@ class Batches(Sequence[Batch]):
         batch_size: int | None = None,
         seed: int = 0,
         in_memory: bool = False,
+        margins: Array | None = None,
     ) -> None:
+        self._margins = None if margins is None else torch.from_numpy(margins)
         self._parts, self._blocks, self._origins, self._first = parts, blocks, origins, first
         self._lengths = np.concatenate([np.zeros(0, np.int64), *(block.lengths for block in blocks)])
         self._block_starts = offsets_of(np.array([len(block.lengths) for block in blocks], np.int64))
@@ -121,6 +125,8 @@ class Batches(Sequence[Batch]):
         encoding = self._parts.encoding
         mask: Layout | torch.Tensor | None = None
         inputs, labels = encoding.collate(block.columns, block.lengths), torch.from_numpy(block.labels.astype(np.int64))
+        if self._margins is not None:
+            inputs = WithMargins(inputs, labels, self._margins)
         if self._parts.head.chained:
             mask, weights = Layout.from_lengths(torch.from_numpy(block.lengths)), block.weights
             labels = labels if block.allowed is None else _flags(block.allowed, len(encoding.code.state_names))

@@ -6,7 +6,7 @@ from torchlinear.store.options import Options
 from torchlinear.text import schemes
 from torchlinear.text.documents.alignment import outermost
 from torchlinear.text.labels import layers
-from torchlinear.text.labels.nested import MAX_COSTLY_STATES
+from torchlinear.text.labels.nested import MARGIN, MAX_COSTLY_STATES
 from torchlinear.text.labels.parts import SEPARATOR
 from torchlinear.training.solvers.base import Solver
 
@@ -18,17 +18,24 @@ def with_label_code(options: Options, stream: ChunkStream, solver: Solver | None
     """The options, with the choices made. `paired` says that some features also see the previous label."""
     if not options.sequences:
         return _with_label_type(options, stream)
-    own = kind_of(options).defaults
     is_open = options.scheme is None and not options.tag_dictionary and not options.label_parts
-    if "nested" in own and options.nested is None and is_open and _is_nested(options, stream):
+    if "nested" in kind_of(options).defaults and options.nested is None and is_open and _is_nested(options, stream):
         options = options.replace(nested=True, constraints=True)
-    if not options.nested:
-        return _with_scheme(options, stream)
+    options = _for_nesting(options, solver, paired) if options.nested else _with_scheme(options, stream)
+    if options.margin and not (options.nested and options.label_parts):
+        raise ValueError("margin is for a nested model whose labels have parts, and this is not one; leave it out")
+    return options
+
+
+def _for_nesting(options: Options, solver: Solver | None, paired: bool) -> Options:
+    own = kind_of(options).defaults
     if options.max_states is None and (paired or options.order > 1):
         options = options.replace(max_states=MAX_COSTLY_STATES)
     # Solvers that work on the features themselves need a score for each state.
     if "label_parts" in own and options.label_parts is None and not paired and (solver is None or solver.calls_loss):
         options = options.replace(label_parts=True)
+    if "margin" in own and options.margin is None and options.label_parts and not options.trains_network:
+        options = options.replace(margin=MARGIN)
     return options
 
 

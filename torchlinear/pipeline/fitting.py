@@ -29,6 +29,7 @@ from torchlinear.text.documents.tokenizer import tokens_of
 from torchlinear.text.errors import InputError, naming_data
 from torchlinear.text.examples import Example
 from torchlinear.text.features import Gazetteer
+from torchlinear.text.labels import nested
 from torchlinear.text.labels.partial import PartialLabels
 from torchlinear.text.lexicon import Lexicon, words_of
 from torchlinear.text.streams import Examples
@@ -214,5 +215,6 @@ def _share_out(parts: Parts, dataset: Dataset, trainer: Trainer, ranks: Ranks, c
         batch_size=trainer.solver.batch_size,
         seed=trainer.seed,
         in_memory=cache_dir is None,
+        margins=nested.margins(parts.code, parts.options.margin) if parts.options.margin else None,
     )
     return Problem(parts, batches, dataset.tokens, identity, ranks, cache_dir)

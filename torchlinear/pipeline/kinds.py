@@ -85,7 +85,7 @@ _LOGISTIC = _LINEAR | _CLASSES | {"pairs": "all", "reference": None}
 _counted = partial(Kind, solver=Counting, grows=False)
 
 TAGGERS = {
-    "crf": Kind(SparseEncoding, heads.CRFHead, _CRF | _NETWORKS, l2=0.4, scheme_for_words="bioes"),
+    "crf": Kind(SparseEncoding, heads.CRFHead, _CRF | _NETWORKS | {"margin": None}, l2=0.4, scheme_for_words="bioes"),
     # This MEMM has the defaults that scored best on dev data. The next ones keep to their papers.
     "memm": Kind(SparseEncoding, heads.MEMMHead, _MEMM | _NETWORKS, scheme_for_words="bioes"),
     "maxent": Kind(SparseEncoding, heads.SoftmaxHead, _TAGGER | _NETWORKS),

@@ -79,6 +79,7 @@ class Options(msgspec.Struct, frozen=True):
     nested: Flag | None = None
     max_states: Size | None = None
     label_parts: Flag | None = None
+    margin: Annotated[float, Meta(ge=0, le=100, description="a number from 0 to 100")] | None = None
     tokenizer: Tokenizer | None = None
     tag_dictionary: Count = 0
     beam: Width | None = None

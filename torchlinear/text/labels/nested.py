@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from torchlinear.text.chunks import Chunk
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.examples import Example, TokenSpan
 from torchlinear.text.labels import layers, stacks
-from torchlinear.text.labels.code import check_label_count
+from torchlinear.text.labels.code import LabelCode, check_label_count
 from torchlinear.text.labels.entities import probabilities
 from torchlinear.text.labels.parts import SEPARATOR
 from torchlinear.text.labels.posterior import Entity, EntityWithGaps, Floats, PathPosterior
@@ -25,9 +24,12 @@ from torchlinear.text.labels.stacks import Stack
 from torchlinear.text.labels.tags import Tags, place_of
 from torchlinear.text.labels.windows import Span
 
-MAX_STATES = 512
+MAX_STATES = 256
 # For a model whose work grows faster with the states: one of order 2, or with features of the previous label.
 MAX_COSTLY_STATES = 64
+# Chosen on dev data. An entity has two edges, which in S are one token; a gap is rare, and is easily missed.
+MARGIN = 2.5
+_MARGIN_SHARES = {"B-": 1, "E-": 1, "S-": 2, "G-": 1.5}
 CROSSES = (
     "entities that begin inside another and end after it, or differ from it only in their gaps, and are not learnt"
 )
@@ -36,10 +38,20 @@ Nesting = tuple[str, ...]  # The types of an entity and of those around it, oute
 
 
 def parts_of(name: str) -> list[str]:
-    """The outputs whose scores add up to a stack's: for each entity, its tag at that level and at any level."""
+    """The outputs whose scores add up to a stack's. Stored models depend on their order."""
     stack = stacks.stack_of(name)
-    parts = [[f"{level}:{prefix}-{kind}", f"{prefix}-{kind}"] for level, (prefix, kind, _) in enumerate(stack, 1)]
-    return list(chain.from_iterable(parts)) or [name]
+    parts = [part for prefix, kind, _ in stack for part in (f"{prefix}-{kind}", f"any {prefix}")]
+    if not (holding := [tag for tag in stack if tag.prefix != "G"]):
+        return list(dict.fromkeys(["O", *parts]))
+    innermost = f"innermost {holding[-1].prefix}-{holding[-1].type}"
+    return list(dict.fromkeys([*parts, *(f"in {tag.type}" for tag in holding), innermost]))
+
+
+def margins(code: LabelCode, size: float) -> NDArray[np.float32]:
+    """[K,O]: what a rival pays in training for each output of a gold stack that it lacks."""
+    sums, shares = code.sums(), [_MARGIN_SHARES.get(output[:2], 0) for output in code.outputs]
+    assert sums is not None
+    return np.ascontiguousarray(size * sums.T * shares, np.float32)
 
 
 class NestedTags(Tags):
