@@ -13,6 +13,7 @@ import torchlinear as tl
 from tests.pipeline.nesting import DOCUMENTS, GAPPED, LAYERED, NESTED, WITH_PARTS
 from tests.pipeline.toy import normalised, trainer, window
 from torchlinear import runtime
+from torchlinear.store import model_file
 from torchlinear.text.documents.scores import keyed
 from torchlinear.text.errors import ReadingNotice
 from torchlinear.text.labels import layers, stacks
@@ -216,11 +217,27 @@ def test_labels_with_a_bar_that_are_no_layers_stay_as_they_are():
     assert tagger.labels == labels[0]
 
 
+def test_without_constraints_layers_are_plain_labels_in_format_1():
+    with warnings.catch_warnings(action="ignore"):
+        tl.Tagger(constraints=False).fit(*LAYERED, trainer=trainer(max_iter=1)).save("model")
+    stored = model_file.read("model").description
+    assert stored.format == 1 and set(stored.labels) == {label for row in LAYERED[1] for label in row}
+
+
+def test_gold_layers_that_are_no_span_labels_are_pointed_out():
+    tagger = tl.Tagger().fit(*LAYERED, trainer=trainer(max_iter=1))
+    with pytest.warns(ReadingNotice, match="sentence 40, token 0: '0' is not a span label"):
+        tagger.evaluate([*LAYERED[0], ["York"]], [*LAYERED[1], ["B-LOC|0"]])
+    with pytest.raises(ValueError, match="is not a span label"):
+        tagger.evaluate(*WITH_PARTS)
+
+
 @pytest.mark.parametrize(
     ("options", "data", "message"),
     [
         ({"nested": True}, WITH_PARTS, "sentence 0, token 0: .* is not a span label"),
         ({"nested": True}, ([["a", "b"]], [["B-X", None]]), "partial labels"),
+        ({"label_parts": True}, (DOCUMENTS[2:],), "only in a nested model"),
         ({"margin": 1}, WITH_PARTS, "margin is for a nested model"),
         ({"nested": True, "scheme": "bio"}, LAYERED, "their own scheme"),
         ({"label_parts": True, "scheme": "bio"}, WITH_PARTS, "cannot go with a scheme"),

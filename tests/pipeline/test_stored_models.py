@@ -54,7 +54,7 @@ CASES = {
     "centered": lambda: tl.Tagger("mccallum", features="lines+"),
     **{name: lambda name=name: tl.Tagger(**ENCODINGS[name]()) for name in ("vectors-file", "frozen", "fine-tuned")},
 }
-FORMAT_2 = {"bidirectional", "histories", "centered", "vectors-file", "frozen", "fine-tuned"}
+FORMAT_2 = {"bidirectional", "histories", "centered", "vectors-file", "frozen", "fine-tuned", "nested", "parts"}
 
 
 def predictions(model):

@@ -94,7 +94,8 @@ class ModelChoice:
 def _for_joined_labels(options: dict[str, Any], schema: Schema, kind: str) -> dict[str, Any]:
     """The options, with what several label columns imply."""
     if not schema.layers:
-        return {"label_parts": True, **options} if "label_parts" in TAGGERS[kind].defaults else options
+        parts = {"label_parts": True} if "label_parts" in TAGGERS[kind].defaults else {}
+        return {"constraints": False, **parts, **options}
     if options.get("nested") is False:
         raise ValueError("the file has several layers of labels; for a model that is not nested, give --label-column")
     return options | {"nested": True}

@@ -18,13 +18,16 @@ def with_label_code(options: Options, stream: ChunkStream, solver: Solver | None
     """The options, with the choices made. `paired` says that some features also see the previous label."""
     if not options.sequences:
         return _with_label_type(options, stream)
-    is_open = options.scheme is None and not options.tag_dictionary and not options.label_parts
-    if "nested" in kind_of(options).defaults and options.nested is None and is_open and _is_nested(options, stream):
+    is_open = options.nested is None and options.scheme is None and not options.tag_dictionary
+    if "nested" in kind_of(options).defaults and is_open and _is_nested(options, stream):
         options = options.replace(nested=True, constraints=True)
     options = _for_nesting(options, solver, paired) if options.nested else _with_scheme(options, stream)
     if options.margin and not (options.nested and options.label_parts):
         raise ValueError("margin is for a nested model whose labels have parts, and this is not one; leave it out")
-    return options
+    if options.label_parts and not options.nested and _has_documents(stream):
+        raise ValueError("the entities of documents have parts only in a nested model; add nested=True")
+    # What is off is not stored, so that a plain model stays in format 1.
+    return options.replace(**{name: options.settings[name] or None for name in ("nested", "label_parts", "margin")})
 
 
 def _for_nesting(options: Options, solver: Solver | None, paired: bool) -> Options:
@@ -47,15 +50,21 @@ def _with_label_type(options: Options, stream: ChunkStream) -> Options:
     return options.replace(label_type=None if isinstance(first, str) else type(first).__name__)
 
 
+def _has_documents(stream: ChunkStream) -> bool:
+    return any(example.spans is not None for chunk in stream.first(1) for example in chunk.examples)
+
+
 def _is_nested(options: Options, stream: ChunkStream) -> bool:
-    if any(example.spans is not None for chunk in stream.first(1) for example in chunk.examples):
+    if _has_documents(stream):
         sentences = (example.spans or () for chunk in stream.first(_DOCUMENT_CHUNKS) for example in chunk.examples)
         return any(len(outermost(spans)) < len(spans) for spans in sentences)
     labels = [label for chunk in stream.first(1) for example in chunk.examples for label in (*example.label, "O")]
     if SEPARATOR not in "".join(labels) or not stream.has_words():
         return False
+    if options.scheme_for_words and not options.label_parts:
+        return layers.has_span_labels(labels)
     # With features of the user's choice, a label such as B-NP|B-PER stays one label.
-    return layers.has_span_labels(labels) if options.scheme_for_words else layers.are_layers(layers.layers_of(labels))
+    return layers.are_layers(layers.layers_of(labels))
 
 
 def _with_scheme(options: Options, stream: ChunkStream) -> Options:

@@ -59,6 +59,8 @@ class Predictor:
         plain = "features" in unset or given["encoder"] is not None
         if plain and unset >= {"scheme", "constraints"} and not self._options.tag_dictionary:
             self._options = self._options.replace(scheme_for_words=kind_of(self._options).scheme_for_words)
+        if given.get("constraints") is False:  # The labels are to be taken as they are.
+            self._options = self._options.replace(nested=False)
         self.metadata = _checked_metadata(dict(metadata or {}))
         self.device = _checked_device(device)
         self.result: Result | None = None

@@ -76,6 +76,12 @@ def test_what_stacks_cannot_hold_is_left_out():
     assert (stacks.read(found), left_out) == ([whole], [gapped, crossing])
 
 
+def test_entities_that_lie_too_deep_are_left_out():
+    spans = [TokenSpan(((level, 100),), "X") for level in range(100)]
+    found, left_out = stacks.spell(spans, 100)
+    assert (stacks.read(found), left_out) == (spans[: stacks.MAX_DEPTH], spans[stacks.MAX_DEPTH :])
+
+
 def test_layers_are_read_in_any_order_and_scheme():
     expected = [(((0, 4),), "ORG"), (((0, 2),), "LOC")]
     assert layers.spans_of(["B-ORG|B-LOC", "I-ORG|I-LOC", "I-ORG", "I-ORG"]) == expected

@@ -7,9 +7,11 @@ from dataclasses import replace
 from torchlinear.text.documents.alignment import flat_labels, mentions
 from torchlinear.text.documents.document import Document, Mention
 from torchlinear.text.documents.tokenizer import is_blank
+from torchlinear.text.errors import InputError
 from torchlinear.text.examples import Example, Parts, TokenSpan
-from torchlinear.text.labels.layers import spans_of
+from torchlinear.text.labels import layers
 from torchlinear.text.metrics import Report, Scorer, Scores
+from torchlinear.text.schemes import NOT_A_SPAN_LABEL, SpanCounts
 
 Key = tuple[Parts, str]  # An entity's parts, over characters or over tokens, and its type.
 
@@ -104,6 +106,7 @@ class LayerScorer:
 
     def __init__(self) -> None:
         self._entities, self._labels = EntityScorer(), Scorer(scheme="bio")
+        self._gold, self._sentences = SpanCounts(), 0
 
     def add(
         self,
@@ -114,10 +117,21 @@ class LayerScorer:
         example: Example | None = None,
     ) -> None:
         """Count one sentence, as `Scorer.add` does."""
-        wanted, given = spans_of(gold), spans_of(predicted)
+
+        def place(token: int) -> InputError:
+            return InputError(
+                "", example=self._sentences, token=token, origin=example.origin(token) if example else None
+            )
+
+        layers.count(self._gold, gold, place)
+        self._sentences += 1
+        wanted, given = layers.spans_of(gold), layers.spans_of(predicted)
         self._entities.add(wanted, given)
         self._labels.add(flat_labels(wanted, len(gold)), flat_labels(given, len(predicted)), unknown, example=example)
 
     def report(self) -> Report:
         """The scores of all that has been added."""
+        if self._gold.are_plain():
+            raise self._gold.plain_error(f"{NOT_A_SPAN_LABEL}; scheme=None (--scheme none) scores labels as plain")
+        self._gold.notify_plain()
         return replace(self._entities.added_to(self._labels.report()), of_layers=True)

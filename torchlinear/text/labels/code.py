@@ -87,7 +87,7 @@ class LabelCode(ABC):
         """The number of each name. New names are added, in the order in which they come."""
         names = list(names)
         new = [str(name) for name in dict.fromkeys(names) if name not in self._numbers]
-        check_label_count(len(self.names) + len(new), self.order)
+        self._check_count(len(self.names) + len(new))
         self._numbers.update({name: number for number, name in enumerate(new, len(self.names))})
         self.names.extend(new)
         return np.fromiter(map(self._numbers.__getitem__, names), np.int32, len(names))
@@ -106,6 +106,9 @@ class LabelCode(ABC):
     @abstractmethod
     def decode(self, states: list[int], chunk: Chunk) -> list[Any]:
         """The answer for each example, from the state of each token [N]."""
+
+    def _check_count(self, count: int) -> None:
+        check_label_count(count, self.order)
 
 
 @lru_cache(maxsize=8)

@@ -29,6 +29,12 @@ def has_span_labels(labels: Iterable[str]) -> bool:
     return all(schemes.split_label(label) for layer in layers_of(set(labels)) for label in without_gaps(layer))
 
 
+def count(counts: schemes.SpanCounts, labels: Iterable[str], place: schemes.Place) -> None:
+    """Add each layer of a sentence to the `counts`."""
+    for layer in layers_of(labels):
+        counts.add(without_gaps(layer), place)
+
+
 def spans_of(labels: Iterable[str]) -> list[TokenSpan]:
     """The entities of all the layers of one sentence."""
     found = []

@@ -20,7 +20,7 @@ from torchlinear.text.labels.code import LabelCode, check_label_count
 from torchlinear.text.labels.entities import probabilities
 from torchlinear.text.labels.parts import SEPARATOR
 from torchlinear.text.labels.posterior import Entity, EntityWithGaps, Floats, PathPosterior
-from torchlinear.text.labels.stacks import Stack
+from torchlinear.text.labels.stacks import MAX_DEPTH, Stack
 from torchlinear.text.labels.tags import Tags, place_of
 from torchlinear.text.labels.windows import Span
 
@@ -31,7 +31,8 @@ MAX_COSTLY_STATES = 64
 MARGIN = 2.5
 _MARGIN_SHARES = {"B-": 1, "E-": 1, "S-": 2, "G-": 1.5}
 CROSSES = (
-    "entities that begin inside another and end after it, or differ from it only in their gaps, and are not learnt"
+    "entities that begin inside another and end after it, differ from it only in their gaps, "
+    f"or lie more than {MAX_DEPTH} deep, and are not learnt"
 )
 
 Nesting = tuple[str, ...]  # The types of an entity and of those around it, outermost first.
@@ -59,13 +60,13 @@ class NestedTags(Tags):
 
     Args:
         max_states: the rarest nestings are left out to keep to this many names. Outermost entities always stay.
+            By default it is `MAX_STATES`, or twice what the outermost need if that is more.
     """
 
-    def __init__(self, names: Sequence[str], order: int, copies: int = 1, *, max_states: int = MAX_STATES) -> None:
+    def __init__(self, names: Sequence[str], order: int, copies: int = 1, *, max_states: int | None = None) -> None:
         check_label_count(len(names), order)
-        # Until `finish` there may be more names than a chain can hold.
-        super().__init__(names, 0, "bio", copies)
-        self._chain_order, self._max_states = order, max_states
+        super().__init__(names, order, "bio", copies)
+        self._max_states = max_states
         self._nestings: Counter[Nesting] = Counter()
         self._first_places: dict[Nesting, str] = {}
         self._settle()
@@ -83,8 +84,8 @@ class NestedTags(Tags):
         for index, example in enumerate(chunk.examples):
             if example.allowed:
                 raise chunk.error("a nested model cannot learn from partial labels; give each token one label", index)
-            for layer in layers.layers_of(example.label) if example.spans is None else ():
-                self._counts.add(layers.without_gaps(layer), partial(chunk.error, "", index))
+            if example.spans is None:
+                layers.count(self._counts, example.label, partial(chunk.error, "", index))
             spans = _gold_spans(example)
             for span in spans:
                 if SEPARATOR in span.type:
@@ -109,7 +110,7 @@ class NestedTags(Tags):
         kept = list(map(stacks.name_of, self._bounded(list(map(stacks.stack_of, self.names)))))
         self.names, self._numbers = [], {}
         self.renumbered = self.number([*kept, "O"])[:-1]  # With O, a sentence of any length has a legal path.
-        check_label_count(len(self.names), self._chain_order)
+        check_label_count(len(self.names), self.order)
         self._settle()
 
     def split_states(self, copies: list[int]) -> None:
@@ -158,6 +159,9 @@ class NestedTags(Tags):
             if states.keys() >= set(prefixes)
         ]
 
+    def _check_count(self, count: int) -> None:
+        """Until `finish` there may be more names than a chain can hold."""
+
     def _states_written_as(self, labels: set[str]) -> NDArray[np.bool_]:
         return np.array([label in labels for label in self._state_labels])
 
@@ -187,10 +191,11 @@ class NestedTags(Tags):
         def with_first(count: int) -> list[Stack]:
             return [stack[: 1 + sum(rank < count for rank in own)] for stack, own in zip(met, inner_ranks)]
 
-        count = bisect_right(range(1, len(ranked) + 1), self._max_states, key=lambda n: len({(), *with_first(n)}))
+        most = self._max_states or max(MAX_STATES, 2 * len(set(with_first(0))))
+        count = bisect_right(range(1, len(ranked) + 1), most, key=lambda n: len({(), *with_first(n)}))
         if rare := ranked[count:]:
             notify(
-                f"entities whose nesting is too rare for the {self._max_states:,} states that max_states allows, and "
+                f"entities whose nesting is too rare for the {most:,} states that max_states allows, and "
                 f"are not learnt: {sum(map(counts.__getitem__, rare)):,} (the commonest is "
                 f"{quote(' in '.join(rare[0][::-1]))}, which begins with {self._first_places[rare[0]]})"
             )

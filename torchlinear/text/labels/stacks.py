@@ -27,6 +27,8 @@ from torchlinear.text.errors import quote
 from torchlinear.text.examples import TokenSpan
 from torchlinear.text.labels.parts import SEPARATOR
 
+MAX_DEPTH = 32
+
 _TAG = re.compile(r"([BIGES])([-=])(.+)", re.DOTALL)
 _AS_BIO = {"S": "B", "E": "I"}
 
@@ -102,7 +104,7 @@ def in_order(spans: Iterable[TokenSpan]) -> list[TokenSpan]:
 def spell(spans: Iterable[TokenSpan], length: int) -> tuple[list[Stack], list[TokenSpan]]:
     """The stack of each of a sentence's tokens, and the spans that stacks cannot hold beside the others.
 
-    Those begin inside another span and end after it, or differ from another only in their gaps.
+    Those begin inside another span and end after it, differ from another only in their gaps, or lie too deep.
     """
     stacks: list[Stack] = [()] * length
     around: list[TokenSpan] = []
@@ -111,7 +113,7 @@ def spell(spans: Iterable[TokenSpan], length: int) -> tuple[list[Stack], list[To
         while around and around[-1].end <= span.start:
             around.pop()
         tied = bool(around) and around[-1].start == span.start and span.type <= around[-1].type
-        if around and span.end + tied > around[-1].end:
+        if around and (span.end + tied > around[-1].end or len(around) == MAX_DEPTH):
             left_out.append(span)
             continue
         around.append(span)
