@@ -110,3 +110,12 @@ def test_bad_input_is_refused():
         model.decode(scores.index_fill(1, torch.tensor(1), math.nan))
     with pytest.raises(ValueError, match="leave out order"):
         tl.Tagger("bidirectional", order=1).fit([["a"]], [["X"]])
+
+
+def test_the_terms_of_a_label_that_lost_sum_to_its_log_odds():
+    data = [(["a", "b"], ["X", "Y"]), (["a", "c"], ["Y", "Y"])]
+    tagger = tl.Tagger("bidirectional", features="word").fit(data, trainer=tl.Trainer(run_dir=None, max_iter=5))
+    explained = tagger.explain(["a", "b"], why_not={0: "Y"})
+    lost, won = tagger.log_probability([["a", "b"]] * 2, [[token.label for token in explained], ["X", "Y"]])
+    total = sum(term.value * term.weight for token in explained for term in token.contributions)
+    assert total == pytest.approx(lost - won, abs=1e-5) and total < 0

@@ -67,8 +67,8 @@ def test_each_sentence_has_the_probabilities_that_enumeration_gives_after_the_be
             total = moves[3, path[0]] + moves[path] + moves[path[1], 3] + weights[8 + 15, path[0]]
             total = total + weights[8 + 12 + path[0], path[1]]
             for at, (word, label) in enumerate(zip(sentence, path)):
-                same = [pair for pair in [*earlier, *zip(sentence[:at], path)] if pair[0].lower() == word.lower()]
-                capitalised = [pair for pair in same if pair[0].istitle() and word.istitle()]
+                same = [pair for pair in zip(sentence[:at], path) if pair[0].lower() == word.lower()]
+                capitalised = [pair for pair in [*earlier, *same] if pair[0] == word and word.istitle()]
                 contexts = [pairs[-1][1] if pairs else 3 for pairs in (same, capitalised)]
                 total = total + scores[at, label] + weights[contexts[0], label] + weights[4 + contexts[1], label]
             totals[path] = total.item()

@@ -41,6 +41,12 @@ def test_a_quick_run_compares_the_contexts_of_a_tag(data_root):
     assert [len(table(f"tag_context/{name}.md")) for name in ("johnson", "histories", "sides")] == [3, 5, 4]
 
 
+@pytest.mark.heavy
+def test_a_quick_run_reads_names_across_sentences(data_root):
+    importlib.import_module("recipes.document_history").main(["--quick", str(data_root / "litbank")])
+    assert list(table("document_history/results.md")) == ["its sentence", "its document"]
+
+
 def test_the_toy_models_give_the_values_worked_out_by_hand():
     toy_models.main(["--quick"])
     assert table("toy_models/president.md") == {

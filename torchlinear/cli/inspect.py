@@ -129,7 +129,7 @@ def _probabilities(labels: Any, emissions: Any, gaussians: Any) -> dict[str, lis
 def _sample_line(pair: tuple[Any, Any]) -> str:
     drawn, label = pair
     return terminal.json_line(
-        drawn | {"label": label} if isinstance(label, str) else {"tokens": drawn, "labels": label}
+        {"tokens": drawn, "labels": label} if isinstance(label, list) else drawn | {"label": label}
     )
 
 

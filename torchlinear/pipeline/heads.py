@@ -157,11 +157,11 @@ class BeamHead(Head):
 
     def module(self, encoding: Encoding) -> nn.Module:
         assert self.options.beam is not None
-        befores = (2, 3) if self.options.across_sentences else (None, None)
+        before = 2 if self.options.across_sentences else None
         return NonMarkovCRF(
             len(encoding.code.names),
             encoder=encoding.scorer(),
-            history=[EarlierLabel(0, befores[0]), EarlierLabel(1, befores[1]), LabelBeforeRun()],
+            history=[EarlierLabel(0), EarlierLabel(1, before), LabelBeforeRun()],
             width=self.options.beam,
             early_update=bool(self.options.early_update),
             boundaries=self.options.boundaries,

@@ -114,11 +114,11 @@ class Parts:
         return encoded.tensors
 
     def _with_earlier_labels(self, inputs: Any, earlier: Array, layout: Layout, allowed: torch.Tensor | None) -> object:
-        """The non-Markov CRF's input, whose last keys are now the labels predicted in earlier sentences."""
+        """The non-Markov CRF's input, whose last key is now the label predicted in earlier sentences."""
         features, keys = inputs
 
         def given(labels: torch.Tensor) -> object:
-            return features, torch.cat([keys[:, : -labels.shape[1]], labels], 1)
+            return features, torch.column_stack([keys[:, :-1], labels])
 
         @torch.no_grad()
         def decode(labels: torch.Tensor, some: Layout) -> torch.Tensor:

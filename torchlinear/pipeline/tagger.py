@@ -10,7 +10,7 @@ from torch import nn
 
 from torchlinear.inference.layout import Layout
 from torchlinear.pipeline import inspection, kinds, rivals
-from torchlinear.pipeline.heads import MEMMHead
+from torchlinear.pipeline.heads import BidirectionalHead, MEMMHead
 from torchlinear.pipeline.inspection import Contribution, Explanation
 from torchlinear.pipeline.posteriors import ChainPosterior
 from torchlinear.pipeline.predictor import AUTO, Dev, Predictor
@@ -157,7 +157,7 @@ class Tagger(Predictor, Tagging):
             [(_, pinned)] = self._posteriors([tokens], [pins], 1)
             best, path = path, pinned.best()
             terms = list(map(rivals.less, inspection.contributions(self.parts, tokens, path), terms))
-            if isinstance(self.parts.head, MEMMHead) and path != best:
+            if isinstance(self.parts.head, MEMMHead | BidirectionalHead) and path != best:
                 lost, won = (posterior.log_prob(np.arange(len(names)) == np.c_[each])[0] for each in (path, best))
                 rest = float(lost - won) - sum(term.value * term.weight for found in terms for term in found)
                 terms[max(why_not)].append(Contribution(rivals.NORMALISERS, 1.0, rest))

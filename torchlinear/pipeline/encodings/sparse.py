@@ -155,8 +155,8 @@ class RepeatedWordsEncoding(SparseEncoding):
 
     The second has weights of its own because a repeated name keeps its label far more often than a repeated "of".
 
-    With `across_sentences`, two more keys are the labels that those words last got in earlier sentences, or -1. The
-    column "earlier" has the rows of these labels, which prediction fills in once it knows them.
+    With `across_sentences`, a third is the label that the capitalised word last got in an earlier sentence, or -1.
+    The column "earlier" has the row of that label, which prediction fills in once it knows it.
     """
 
     def look_ahead(self, stream: ChunkStream) -> None:
@@ -175,7 +175,7 @@ class RepeatedWordsEncoding(SparseEncoding):
         super().finish(dataset)
         for block in dataset.blocks if self.options.across_sentences else ():
             gold = np.append(block.labels, np.int32(-1))[block.columns.pop("earlier")]
-            block.columns["keys"] = dataset.keep(np.hstack([block.columns["keys"][:, :2], gold]))
+            block.columns["keys"] = dataset.keep(np.column_stack([block.columns["keys"][:, :2], gold]))
 
     def encode(self, chunk: Chunk) -> Columns:
         return super().encode(chunk) | self._keys(chunk)
@@ -187,7 +187,7 @@ class RepeatedWordsEncoding(SparseEncoding):
         keys = _word_keys(chunk)
         if not self.options.across_sentences:
             return {"keys": keys}
-        return {"keys": np.hstack([keys, np.full_like(keys, -1)]), "earlier": earlier_rows(chunk, keys)}
+        return {"keys": np.insert(keys, 2, -1, axis=1), "earlier": earlier_rows(chunk, keys[:, 1])}
 
 
 def _nth_entries(rows: Rows) -> Array:
