@@ -113,8 +113,9 @@ def test_bad_input_is_refused():
 
 
 def test_the_terms_of_a_label_that_lost_sum_to_its_log_odds():
-    data = [(["a", "b"], ["X", "Y"]), (["a", "c"], ["Y", "Y"])]
+    data = [(["a", "b"], ["X", "Y"])] * 2 + [(["a", "c"], ["Y", "Y"])]
     tagger = tl.Tagger("bidirectional", features="word").fit(data, trainer=tl.Trainer(run_dir=None, max_iter=5))
+    assert tagger.tag(["a", "b"]) == ["X", "Y"]
     explained = tagger.explain(["a", "b"], why_not={0: "Y"})
     lost, won = tagger.log_probability([["a", "b"]] * 2, [[token.label for token in explained], ["X", "Y"]])
     total = sum(term.value * term.weight for token in explained for term in token.contributions)

@@ -88,8 +88,9 @@ def test_a_description_and_a_state_dict_give_the_same_vectors_with_no_files(kind
 
 
 def test_a_stored_byte_level_tokenizer_gives_the_same_pieces():
-    splitter = WordSplitter.of(hub_tokenizer(ROBERTA))
-    _, other = pretrained.rebuild(pretrained.describe(tiny_encoder(), splitter))
+    tokenizer = hub_tokenizer(ROBERTA)
+    splitter = WordSplitter.of(tokenizer)
+    _, other = pretrained.rebuild(pretrained.describe(tiny_encoder(vocab_size=len(tokenizer)), splitter))
     assert_close(batch_of(other, NEWS), batch_of(splitter, NEWS))
 
 

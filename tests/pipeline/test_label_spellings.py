@@ -54,6 +54,6 @@ def test_a_stray_label_leaves_spans_on(options):
 
 
 def test_repairs_are_counted_with_the_first_place():
-    labels = [LABELS[0], ["O", "O", "I-LOC", "B-LOC"], ["B-PER", "I-PER|B-LOC", "O", "B-LOC"], *LABELS[3:]]
+    labels = [LABELS[0], ["O", "O", "I-LOC", "B-LOC"], ["B-PER", "I-ORG", "O", "B-LOC"], *LABELS[3:]]
     with pytest.warns(ReadingNotice, match=r"data.txt, line 8: a span of type 'LOC' .* repaired \(2 in all\)"):
         trained(file_of(labels))

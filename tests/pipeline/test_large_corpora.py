@@ -109,7 +109,9 @@ def test_shards_share_out_all_tokens_evenly(shapes, ranks):
 
 
 PASS_THROUGH = SimpleNamespace(
-    encoding=SimpleNamespace(collate=lambda columns, lengths: torch.from_numpy(columns["numbers"])),
+    encoding=SimpleNamespace(
+        collate=lambda columns, lengths: torch.from_numpy(columns["numbers"]), padded_sizes=lambda block: None
+    ),
     head=SimpleNamespace(chained=True, scores_in_training=lambda encoding: batches.BATCH_SCORES // 10),
     device=torch.device("cpu"),
 )

@@ -5,9 +5,9 @@ from torchlinear.pipeline.kinds import kind_of
 from torchlinear.store.options import Options
 from torchlinear.text import schemes
 from torchlinear.text.documents.alignment import outermost
+from torchlinear.text.examples import SEPARATOR
 from torchlinear.text.labels import layers
 from torchlinear.text.labels.nested import MARGIN, MAX_COSTLY_STATES
-from torchlinear.text.labels.parts import SEPARATOR
 from torchlinear.training.solvers.base import Solver
 
 # Documents are searched for nested entities in about their first million tokens, which must be in memory together.

@@ -4,11 +4,11 @@ import warnings
 
 import torch
 
-from torchlinear import datasets
 from torchlinear.models.crf import CRF
 from torchlinear.models.memm import MEMM
 from torchlinear.pipeline.classifier import Classifier
 from torchlinear.pipeline.tagger import Tagger
+from torchlinear.text.datasets.loading import load
 from torchlinear.training.trainer import Trainer
 
 
@@ -30,7 +30,7 @@ def warm_layers() -> None:
 
 def warm_training() -> None:
     """Training `Tagger` and `Classifier` on features, with the default solver."""
-    data = datasets.load("sample")
+    data = load("sample")
     texts, labels = [" ".join(words) for words in data.inputs], [tags[0] for tags in data.labels]
     with warnings.catch_warnings(action="ignore"):
         for l1 in None, 0.1:

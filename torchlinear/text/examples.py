@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from torchlinear.text.errors import Origin
 
 UNTYPED = "span"  # The type of an entity whose labels have none.
+SEPARATOR = "|"  # Between the layers, or the parts, of one label.
+KEYED_COLUMNS = ("feats", "misc")  # The columns of CoNLL-U whose cells are like Case=Nom|Number=Sing.
 
 Parts = tuple[tuple[int, int], ...]  # The (start, end) of each part of an entity, in order and not touching.
 

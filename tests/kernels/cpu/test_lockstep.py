@@ -77,7 +77,7 @@ def test_few_legal_transitions_choose_lockstep_and_change_no_answer(kind, calls)
     torch.testing.assert_close((log_z, marginals), expected[:2])
 
 
-def test_what_underflows_in_float32_is_redone_in_float64_and_only_then_in_log_space(calls):
+def test_what_underflows_in_float32_is_redone_in_float64_and_only_then_in_log_space(lockstep, calls):
     for scale, kernels in (
         (20.0, ["lockstep_loss.sweep"] * 2),
         (1000.0, ["lockstep_loss.sweep"] * 2 + ["log_space.sweep"]),

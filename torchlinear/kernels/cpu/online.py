@@ -63,7 +63,8 @@ def learn(chunk: Chunk, structure: Structure, rule: Rule, learner: Learner, sequ
 
     def run(sequences: Array, kernel: str) -> int:
         tiles = (_TILE if kernel == name else None for name in ("viterbi", "search", "scaled", "log"))
-        return _learn(chunk, structure, rule, learner, work, sequences, *tiles)
+        pairs = True if kernel == "search" and structure.order == 2 else None
+        return _learn(chunk, structure, rule, learner, work, sequences, pairs, *tiles)
 
     is_plain = structure.order == 1 and chunk.num_outputs == len(structure.closing)
     if structure.local:
@@ -109,6 +110,7 @@ def _learn(
     learner: Learner,
     work: _Workspace,
     sequences: Array,
+    pairs: bool | None,
     viterbi_tile: Tile | None,
     search_tile: Tile | None,
     scaled_tile: Tile | None,
@@ -116,7 +118,7 @@ def _learn(
 ) -> int:
     """Return how many of the sequences were done: the next one, if any, had a loss that is not finite.
 
-    At most one tile is given. It picks the chain kernel, and the others are not compiled.
+    At most one tile is given. It picks the chain kernel, and the others are not compiled. `pairs` is for the search.
     """
     batch, results, first, last = work.batch, work.results, integer(0), integer(1)
     for done in range(len(sequences)):
@@ -134,7 +136,7 @@ def _learn(
             decode(first, first, last, batch, work.best[0], work.top[0], viterbi_tile)
             loss, wrong = _compare_paths(work, length, -loss)
         elif search_tile is not None:
-            best_paths.search(first, first, last, batch, work.best, work.top, search_tile)
+            best_paths.search(first, first, last, batch, work.best, work.top, pairs)
             loss, wrong = _compare_paths(work, length, -loss)
         elif scaled_tile is not None:
             first_order.sweep(first, first, last, batch, results, scaled_tile)

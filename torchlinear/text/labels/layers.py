@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations, zip_longest
 
 from torchlinear.text import schemes
-from torchlinear.text.examples import UNTYPED, TokenSpan
+from torchlinear.text.examples import SEPARATOR, UNTYPED, TokenSpan
 from torchlinear.text.labels import stacks
-from torchlinear.text.labels.parts import SEPARATOR
 
 _GAP = "G-"
 

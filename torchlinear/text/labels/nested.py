@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from torchlinear.text import schemes
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.errors import notify, quote
-from torchlinear.text.examples import Example, TokenSpan
+from torchlinear.text.examples import SEPARATOR, Example, TokenSpan
 from torchlinear.text.labels import layers, stacks
 from torchlinear.text.labels.code import LabelCode, check_label_count
 from torchlinear.text.labels.entities import probabilities
-from torchlinear.text.labels.parts import SEPARATOR
 from torchlinear.text.labels.posterior import Entity, EntityWithGaps, Floats, PathPosterior
 from torchlinear.text.labels.stacks import MAX_DEPTH, Stack
 from torchlinear.text.labels.tags import Tags, place_of

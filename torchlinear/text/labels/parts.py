@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torchlinear.text.examples import KEYED_COLUMNS, SEPARATOR
 from torchlinear.text.metrics import Report, Scores
 
-SEPARATOR = "|"
-KEYED_COLUMNS = ("feats", "misc")  # The columns of CoNLL-U whose cells are like Case=Nom|Number=Sing.
 _ALL_KEYS = "all keys"
 
 

@@ -24,8 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchlinear.text.errors import quote
-from torchlinear.text.examples import TokenSpan
-from torchlinear.text.labels.parts import SEPARATOR
+from torchlinear.text.examples import SEPARATOR, TokenSpan
 
 MAX_DEPTH = 32
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from torchlinear.text.errors import notify
-from torchlinear.text.labels.layers import are_layers, has_span_labels
-from torchlinear.text.labels.parts import KEYED_COLUMNS, SEPARATOR
+from torchlinear.text.examples import KEYED_COLUMNS, SEPARATOR
 from torchlinear.text.readers.corpus import LABEL_NAMES, Request, Schema, fold_name
 from torchlinear.text.readers.roles import choose_columns
 from torchlinear.text.readers.sample import Sample
@@ -93,6 +92,8 @@ def _checked(sample: Sample, request: Request, schema: Schema) -> Schema:
 
 def _hold_spans(sample: Sample, columns: Sequence[int]) -> bool:
     """Whether the columns have span labels, but for empty cells and a few mistakes."""
+    from torchlinear.text.labels.layers import has_span_labels  # It loads NumPy, which `--help` does without.
+
     for cells in map(sample.cells, columns):
         plain = {cell for cell in set(cells) if cell not in _EMPTY and not has_span_labels([cell])}
         if 10 * sum(cell in plain for cell in cells) > len(cells):
@@ -102,6 +103,8 @@ def _hold_spans(sample: Sample, columns: Sequence[int]) -> bool:
 
 def _layer_columns(sample: Sample, request: Request) -> tuple[int, ...]:
     """The last columns, if two or more of them are layers and nothing says that they are not."""
+    from torchlinear.text.labels.layers import are_layers, has_span_labels
+
     if not request.labelled or sample.conllu or request.feature_columns or sample.named(LABEL_NAMES) is not None:
         return ()
     word, width = 0 if request.word_column is None else sample.find(request.word_column), sample.grid.width
