@@ -103,6 +103,7 @@ def test_every_public_name_has_a_docstring(name):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.heavy
 def test_the_manual_links_to_what_exists_and_its_examples_run(page):
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "manual"}
     links = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL))

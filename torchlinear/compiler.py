@@ -32,6 +32,7 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import intrinsic
 from numba.misc.appdirs import user_cache_dir
+from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -40,7 +41,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # Kernels have no closures, comprehensions or array expressions, and looking for them takes a twentieth of the time.
 _IDLE_PASSES = ("inline_closure_likes", "nopython_rewrites")
 # Numba compiles a callee again for each integer type, and its own for each literal, so callers cast with this.
-integer: Any = np.int64
+integer: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 # Why compiled code could not be saved. Only `torchlinear compile` treats that as an error.
 failed_saves: list[str] = []
 
@@ -96,7 +97,7 @@ def _empty(_: Any, shape: Any, dtype: Any) -> Any:
 
 # `np.empty(shape, dtype)` for kernels, where Numba would compile that again for each kind of call. The array starts
 # on a cache line. No size may be negative.
-empty: Callable[..., Any] = intrinsic(_empty)
+empty: Callable[..., NDArray[Any]] = intrinsic(_empty)
 
 
 def _helper(function: Function, **options: bool) -> Function:

@@ -155,6 +155,7 @@ def test_the_output_is_checked_before_the_data_are_read(chunks):
     assert "--output" in refusal(f"train {chunks}")
 
 
+@pytest.mark.heavy
 def test_sigterm_keeps_the_model_and_resume_reaches_the_unbroken_result(chunks):
     command = f"train {chunks} --solver adam --batch-size 1 --max-iter 60 -o m --json"
     process = subprocess.Popen(
@@ -181,6 +182,7 @@ def test_resuming_nothing_starts_afresh_with_a_note(chunks):
     assert "there is no checkpoint" in attempt(f"train {chunks} -o m --resume").err
 
 
+@pytest.mark.heavy
 def test_torchrun_reaches_the_objective_of_one_process():
     launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     command = "train sample --features word --l2 0.5 -o m --json"

@@ -27,6 +27,7 @@ def ner():
 @pytest.mark.parametrize(
     "name", [DISTILBERT, BERT, ROBERTA, *(pytest.param(name, marks=pytest.mark.slow) for name in (T5, GPT2))]
 )
+@pytest.mark.heavy
 def test_a_sentence_is_encoded_as_running_text_whatever_its_batch_before_and_after_saving(name):
     tokenizer, model = hub_tokenizer(name), CRFForTokenClassification.from_encoder(name, NAMES, scheme="bio")
     text = tokenizer(" ".join(NEWS[0]), return_tensors="pt")
@@ -37,6 +38,7 @@ def test_a_sentence_is_encoded_as_running_text_whatever_its_batch_before_and_aft
         assert_close(scores[0, : len(expected)], expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.heavy
 def test_a_trained_token_classifier_gives_its_own_labels_at_any_batch_size():
     tokenizer, own = hub_tokenizer(NER), transformers.AutoModelForTokenClassification.from_pretrained(NER)
     expected = []

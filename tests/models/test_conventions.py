@@ -47,6 +47,7 @@ DYNAMIC = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},) * 2
 
 
 @pytest.mark.parametrize(("kind", "compiler"), [(tl.CRF, "inductor"), (tl.CRF, "aot_eager"), (tl.MEMM, "aot_eager")])
+@pytest.mark.heavy
 def test_one_compiled_graph_serves_every_length(kind, compiler):
     torch._dynamo.reset()
     model, counter = build(kind), CompileCounterWithBackend(compiler)
@@ -109,6 +110,7 @@ def test_an_exported_program_runs_at_other_shapes(kind):
 
 
 @pytest.mark.parametrize(("kind", "order"), [(tl.CRF, 1), (tl.MEMM, 2)])
+@pytest.mark.heavy
 def test_onnx_decoding_and_marginals_at_other_shapes(kind, order):
     runtime = pytest.importorskip("onnxruntime")
     module = Tagging(build(kind, order=order)).eval()

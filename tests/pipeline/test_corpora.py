@@ -22,6 +22,7 @@ def scores(tagger, name, **columns):
     return tagger.evaluate(test.inputs, test.labels)
 
 
+@pytest.mark.heavy
 def test_the_chunking_template_has_the_weights_of_crfsuite(data_root):
     assert chunker(data_root, 1, max_iter=1, pairs="seen").num_weights == 456_468
 

@@ -184,6 +184,7 @@ def train_on_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.heavy
 def test_two_ranks_share_one_vocabulary_and_reach_the_model_of_one(tmp_path, monkeypatch, request):
     monkeypatch.syspath_prepend(request.config.rootpath)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")

@@ -28,6 +28,7 @@ def table(path):
         ("regularisation", {"results.md": 2}, 1),
     ],
 )
+@pytest.mark.heavy
 def test_a_quick_run_leaves_its_tables_figures_and_logs(data_root, name, rows, figures):
     importlib.import_module(f"recipes.{name}").main(["--quick"])
     assert {file: len(table(f"{name}/{file}")) for file in rows} == rows

@@ -10,6 +10,7 @@ from tests.pipeline.networks import toy_encoder
     ("name", "corpus", "score"),
     [("bilstm", "ud-english-ewt", "accuracy"), ("hybrid", "conll2002", "f1"), ("transformer", "wnut17", "f1")],
 )
+@pytest.mark.heavy
 def test_a_quick_run_leaves_a_table_and_logs(data_root, name, corpus, score):
     encoder = ["--encoder", toy_encoder()] if name == "transformer" else []
     importlib.import_module(f"recipes.{name}").main(["--quick", *encoder])

@@ -31,6 +31,7 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FULL_BATCH)
+@pytest.mark.heavy
 def test_uneven_and_empty_shards_reach_the_single_process_objective(job, name):
     problem, trainer = FULL_BATCH[name]
     model, batches = problem()

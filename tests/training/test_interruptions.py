@@ -226,6 +226,7 @@ def test_replacing_leaves_the_old_file_and_follows_a_link():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.heavy
 def test_runs_killed_at_many_moments_resume_to_the_unbroken_result():
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run([sys.executable, "-m", "tests.training.killed_runs"], env=environment, check=True, timeout=600)

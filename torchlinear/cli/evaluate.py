@@ -15,8 +15,6 @@ from torchlinear.cli.options import READING, option
 from torchlinear.cli.terminal import percent
 from torchlinear.text.errors import quote
 from torchlinear.text.examples import Example
-from torchlinear.text.labels.layers import are_layers, layers_of
-from torchlinear.text.labels.parts import with_part_scores
 from torchlinear.text.readers import Corpus, Schema, joined, read
 from torchlinear.text.readers.corpus import LABEL_NAMES, Request, fold_name
 from torchlinear.text.readers.formats import guess_format
@@ -128,6 +126,8 @@ def _scheme(corpus: Corpus, flag: str) -> str | None:
 def _with_named_parts(report: "Report", schema: Schema) -> "Report":
     if schema.joined is None or schema.layers:
         return report
+    from torchlinear.text.labels.parts import with_part_scores
+
     return with_part_scores(report, [schema.names[at] if schema.names else f"column {at}" for at in schema.joined])
 
 
@@ -172,7 +172,7 @@ def _open_scored(
     if predicted is None:
         predicted = "predicted" if "predicted" in names else -1
     if format.startswith("conll") and "," in str(gold) and fold_name(str(gold)) not in names:
-        word, *rest = options.split_columns(str(gold)) or [gold]
+        word, *rest = options.split_columns(str(gold)) or [str(gold)]
         corpus = read(file, word_column=word, feature_columns=rest, label_column=predicted, **shared)
         return _JoinedGold(corpus, read(file, labelled=False, word_column=0, label_column=gold, **shared).schema)
     if probe.sequences:
@@ -225,6 +225,8 @@ def _score_columns(corpus: Corpus, scheme: str | None, strict: bool, wrong: Wron
 
 
 def _have_layers(sentences: Iterable[list[str]]) -> bool:
+    from torchlinear.text.labels.layers import are_layers, layers_of
+
     return are_layers(layers_of(label for labels in sentences for label in (*labels, "O")))
 
 

@@ -23,6 +23,7 @@ from torchlinear.inference.layout import Layout
 from torchlinear.kernels import rows
 from torchlinear.kernels.rows import IGNORE
 from torchlinear.text.errors import InputError
+from torchlinear.text.labels.windows import Span
 
 __all__ = ["Beam", "History"]
 
@@ -131,7 +132,7 @@ class Beam:
         """The log-probability [B] of `labels` [B,T] among the paths found and itself."""
         return -self.nll(arguments.complete_rows(labels, self.shape, self.scores, self.layout).view(self.shape))
 
-    def span_log_prob(self, queries: Sequence[spans.Span]) -> Tensor:
+    def span_log_prob(self, queries: Sequence[Span]) -> Tensor:
         """The log of the share [S] of the beam's weight that agrees with each `Span`."""
         paths, totals = self._paths()
         missed = [paths[:0]]

@@ -15,6 +15,7 @@ from torchlinear.inference import arguments, diagnosis, spans, stepwise
 from torchlinear.inference.layout import Layout
 from torchlinear.kernels import backends, fused, lattice, ops, rows
 from torchlinear.kernels.rows import IGNORE
+from torchlinear.text.labels.windows import Span
 
 
 class Chain:
@@ -209,7 +210,7 @@ class Chain:
         # Paths that only the other forbids may be too improbable to show in the marginals, so look for them exactly.
         return torch.where(p._forbidden_by(q) > 0, math.inf, _not_negative(divergence))
 
-    def span_log_prob(self, queries: Sequence[spans.Span]) -> Tensor:
+    def span_log_prob(self, queries: Sequence[Span]) -> Tensor:
         """Return [S]: for each `Span`, the log-probability of its labels and of the conditions on its neighbours."""
         log_probs = spans.log_probs(queries, self.centred().scores, self.transitions, self.layout)
         self._refuse_nan(log_probs)

@@ -73,7 +73,7 @@ class DependencyNetwork(ChainModel):
             own[:, None] - carried[:, :, None], chain.transitions + self._forbidden.to(chain.transitions)
         )
 
-    def loss(self, inputs: Any, labels: Tensor, mask: Mask = None, **options: Any) -> Tensor:  # type: ignore[override]
+    def loss(self, inputs: Any, labels: Tensor, mask: Mask = None, **options: Any) -> Tensor:
         """Return -score(`labels`), for labels [B,T]. The options are those of `CRF.loss`."""
         if isinstance(labels, Tensor) and (labels.is_floating_point() or labels.dtype == torch.bool):
             raise ValueError("a DependencyNetwork needs each token's neighbours, so no soft or partial labels")

@@ -173,7 +173,7 @@ def _count_chunk(
     lengths = np.diff(features.offsets.numpy(force=True))
     # Keys of 32 bits sort twice as fast.
     key_type = np.int32 if features.num_attributes * num_outputs <= MAX_INDEX else np.int64
-    keys = features.indices.numpy(force=True).astype(key_type)
+    keys: Any = features.indices.numpy(force=True).astype(key_type)
     keys *= num_outputs
     keys += gold.astype(key_type).repeat(lengths)
     amounts = None if features.values is None else features.values.numpy(force=True)

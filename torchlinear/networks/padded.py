@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,7 @@ class PaddedVectors(nn.Module):
             if not fits(getattr(module, name, None)):
                 raise TypeError(f"{type(module).__name__} has no usable `{name}`; {_INTERFACE}")
         self.module: Any = module
-        self.width: int = self.module.width
+        self.width = cast(int, module.width)
 
     def collate(self, sentences: Sequence[list[str]]) -> PaddedBatch:
         """Return sentences, none of which is empty, as one batch."""

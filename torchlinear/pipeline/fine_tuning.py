@@ -53,7 +53,8 @@ class AdamW(MiniBatch):
 
     def _optimizer_of(self, model: nn.Module, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
         pretrained = list(pretrained_parts(model))
-        settings = dict.fromkeys(weights, (self._rate if pretrained else self._given_rate or self._rate, _DECAY))
+        new = self._rate if pretrained else self._given_rate or self._rate
+        settings: dict[torch.Tensor, tuple[float, float]] = dict.fromkeys(weights, (new, _DECAY))
         for part in pretrained:
             depth = part.config.get_text_config().num_hidden_layers  # type: ignore[operator,union-attr]
             rate = self._given_rate or min(_RATE_TIMES_DEPTH / depth, _HIGHEST_PRETRAINED_RATE)

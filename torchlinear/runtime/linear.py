@@ -93,11 +93,13 @@ class LinearModel:
         self._transitions: list[tuple[Masks, Array]] = []
         self._kept: tuple[list[bytes], Array] | None = None
         if self._normalised != "token":
-            ends = {"start": options.boundaries, "stop": options.boundaries and self._normalised == "path"}
-            masks = transition_masks(size, options.order, **ends, allowed=tables.allowed, seen=tables.free)
+            start, stop = options.boundaries, options.boundaries and self._normalised == "path"
+            masks = transition_masks(
+                size, options.order, start=start, stop=stop, allowed=tables.allowed, seen=tables.free
+            )
             self._transitions = [(masks, _floats(weights, "transitions.weight", masks.free.shape))]
             if masks.lower_pairs is not None:
-                lower = transition_masks(size, 1, **ends, seen=masks.lower_pairs)
+                lower = transition_masks(size, 1, start=start, stop=stop, seen=masks.lower_pairs)
                 self._transitions.append((lower, _floats(weights, "transitions.lower.weight", lower.free.shape)))
 
     @property

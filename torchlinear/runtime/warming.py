@@ -1,6 +1,7 @@
 """Call each kernel that prediction uses in float32, on made-up input, so that it is compiled and cached."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -8,23 +9,28 @@ from torchlinear.kernels.cpu import arrays, row_scores
 from torchlinear.kernels.cpu.batch import Array
 from torchlinear.text.features import Featurizer
 
-_WORDS = [["Ada", "met", "Bo"], ["Bo", "left"]]
-_DICTS = [[{"word": "Ada", "length": 0.3}, {"word": "met"}]]
+_WORDS: list[Any] = [["Ada", "met", "Bo"], ["Bo", "left"]]
+_DICTS: list[Any] = [[{"word": "Ada", "length": 0.3}, {"word": "met"}]]
 # A number of labels for each width of vector, and one that is large enough to sweep along the legal transitions.
 _SIZES, _MANY = (8, 24, 40, 56), 200
 
 
 def warm_features() -> None:
     """Features, from templates and from dicts, and their scores."""
-    for inputs, hash_size in itertools.product((_WORDS, _DICTS), (None, 16)):
-        featurizer = Featurizer(hash_size=hash_size)
+    sources = (_WORDS, "auto"), (_DICTS, "auto"), (_WORDS, ["word", _lengths])
+    for (inputs, features), hash_size in itertools.product(sources, (None, 16)):
+        featurizer = Featurizer(features, hash_size=hash_size)
         featurizer.fit([inputs])
-        loaded = Featurizer.from_state(*featurizer.state())
+        loaded = Featurizer.from_state(*featurizer.state(), functions=[_lengths])
         weight, bias = np.zeros((loaded.num_attributes, 2), np.float32), np.zeros(2, np.float32)
         for copies in 1, 1000:
             rows = loaded.transform(inputs * copies, share=True).rows
             entries = rows.offsets, rows.indices, rows.values
             row_scores.multiply(entries, weight, row_scores.NO_PAIRS, row_scores.NO_PAIRS, bias, rows.shared)
+
+
+def _lengths(words: list[str]) -> list[dict[str, float]]:
+    return [{"length": len(word)} for word in words]
 
 
 def warm_chains() -> None:
@@ -37,7 +43,7 @@ def warm_chains() -> None:
     # Scores that are far apart underflow, and so reach the kernels that try again.
     for scale in 1, 1000:
         scores = scale * np.random.default_rng(0).standard_normal((192, _MANY), np.float32)
-        _ask(scores, staying, np.arange(0, 193, 3, np.int64))
+        _ask(scores, staying, np.arange(0, 193, 3, dtype=np.int64))
 
 
 def _ask(scores: Array, transitions: Array, offsets: Array) -> None:

@@ -122,9 +122,12 @@ def test_a_feature_tagger_trains_on_the_device_with_few_waits(options):
     assert {"_embedding_bag_forward_only", "_embedding_bag"} & set(simulation.launches), "the sparse product was unseen"
     assert all(parameter.device == DEVICE for parameter in tagger.model.parameters())
 
-    on_host = scenarios.train_tagger("cpu", iterations=8, **options)
-    assert tagger.result.objective == pytest.approx(on_host.result.objective, rel=1e-3)
+    # Rounding can send L-BFGS along another path, so only the first step and the optimum must agree.
+    on_host = scenarios.train_tagger("cpu", iterations=100, **options).result
+    assert tagger.result.history[0]["objective"] == pytest.approx(on_host.history[0]["objective"], rel=1e-5)
     with Simulation():
+        tagger = scenarios.train_tagger(DEVICE, iterations=100, **options)
+        assert tagger.result.objective == pytest.approx(on_host.objective, rel=1e-4)
         assert tagger.predict(scenarios.SENTENCES) == scenarios.LABELS
         tagger.save("tagger.model")
     assert tl.load("tagger.model").predict(scenarios.SENTENCES) == scenarios.LABELS

@@ -21,6 +21,7 @@ torch.multiprocessing.start_processes(work, nprocs=3, start_method="fork")
 """
 
 
+@pytest.mark.heavy
 def test_ranks_with_uneven_and_empty_shards_count_as_one_process_does(monkeypatch):
     torch.manual_seed(0)
     batches = [(torch.randint(4, (size, 5, 2)), torch.randint(3, (size, 5))) for size in (7, 2, 4)]

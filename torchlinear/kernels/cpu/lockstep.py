@@ -249,7 +249,7 @@ def close_lane(group: Group, weights: Weights, work: Forward, lane: int) -> floa
             log_z, scale = log_z + math.log(scale), 1.0
         log_z, scale = log_z + weights.shifts[LATER], scale * work.norms[step, lane]
     group.values[CLOSING, lane] = 1 / last
-    return log_z + math.log(scale)
+    return float(log_z + math.log(scale))
 
 
 @helper

@@ -39,7 +39,8 @@ from torchlinear.kernels.cpu.lockstep import (
 from torchlinear.kernels.cpu.weighing import FIRST, STOP, Weights, exponentiated, log_weights
 
 # Something, and its slope. The slope of a `Forward` keeps each step's mean in `peaks`, and uses `reached` for products.
-Forwards, Backwards = tuple[Forward, Forward], tuple[Backward, Backward]
+Forwards = tuple[Forward, Forward]
+Backwards = tuple[Backward, Backward]
 
 
 @jit_unexpanded

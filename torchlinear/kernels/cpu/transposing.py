@@ -58,7 +58,8 @@ class _Block:
             own = [pick if pick < 4 else pick - 4 + self.lanes for pick in picks]
             return self.shuffle(left, right, [first + pick for first in range(0, self.lanes, 4) for pick in own])
 
-        halves = [[mix(*vectors[:2], picks), mix(*vectors[2:], picks)] for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        a, b, c, d = vectors
+        halves = [(mix(a, b, picks), mix(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
         return [mix(*pair, picks) for pair in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 

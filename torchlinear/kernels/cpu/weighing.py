@@ -28,7 +28,7 @@ class Weights(NamedTuple):
 
 
 @allocating_helper
-def log_weights(batch: Batch, graph: Graph, like: Array, shifted: bool) -> Weights:
+def log_weights(batch: Batch, graph: Graph, like: Array, shifted: np.bool_) -> Weights:
     """Return the logarithms in the dtype of `like`: `shifted` so that none is above 0, or else as they are."""
     table, size, count = batch.transitions, batch.scores.shape[2], len(graph.incoming.places)
     states, shifts = empty((3, count), like.dtype), empty(3, np.float64)

@@ -91,7 +91,8 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: Tensor, transitions: Tensor, others: tuple[Plan, tuple[Any, ...]]) -> Tensor:
         plan, rest = others
-        value, *gradients = evaluate(plan, [plan.converted(scores).contiguous()], transitions, *rest, True)
+        arguments: tuple[Any, ...] = (*rest, True)
+        value, *gradients = evaluate(plan, [plan.converted(scores).contiguous()], transitions, *arguments)
         ctx.save_for_backward(scores, transitions, *rest[:3], *gradients)
         ctx.reduction, ctx.backend = rest[-1], backends.forced.get()
         ctx.checked = self_check.has_passed("scale_gradients", scores, plan.sweep)

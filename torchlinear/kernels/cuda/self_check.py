@@ -123,7 +123,8 @@ def _comparable(function: str, arguments: tuple[Any, ...], actual: Any, expected
     if function == "sample":  # a number that lies on a threshold may draw another path, but hardly twice
         return (actual.cpu() != expected).any(1).sum() <= 1, torch.ones((), dtype=torch.bool, device="cpu")
     if function == "topk":  # paths that tie may come in any order
-        terms = (rows.path_terms(*arguments[:4], paths.cpu().T.clamp(min=0)) for paths, _ in (actual, expected))
+        inputs = arguments[0], arguments[1], arguments[2], arguments[3]
+        terms = (rows.path_terms(*inputs, paths.cpu().T.clamp(min=0)) for paths, _ in (actual, expected))
         totals = [rows.sum_by_sequence(each, arguments[2]) for each in terms]
         return (totals[0], actual[1]), (totals[1], expected[1])
     return actual, expected

@@ -88,7 +88,8 @@ class TransformerEncoding(NetworkEncoding):
         return {"pieces": self.loaded[1].by_word(sequences_of(chunk))}
 
     def padded_sizes(self, block: Block) -> Array:
-        return np.diff(block.columns["pieces"].offsets[offsets_of(block.lengths)])
+        starts: Array = block.columns["pieces"].offsets
+        return np.diff(starts[offsets_of(block.lengths)])
 
     def collate(self, columns: Columns, lengths: Array) -> object:
         splitter = self.loaded[1]

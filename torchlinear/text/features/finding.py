@@ -48,9 +48,9 @@ class _Words:
 
     def __init__(self, num_inputs: int, num_slots: int, num_lines: int) -> None:
         self.rows = [defaultdict[str, int]() for _ in range(num_inputs)]
-        self.parts = np.zeros((0, num_slots, 2), np.uint64)
-        self.known = np.zeros((0, num_lines), np.int32)
-        self.usage = np.zeros(0, np.int32)
+        self.parts: Array = np.zeros((0, num_slots, 2), np.uint64)
+        self.known: Array = np.zeros((0, num_lines), np.int32)
+        self.usage: Array = np.zeros(0, np.int32)
         self.usage_starts: dict[int, int] = {}  # By input, the row of the first usage class.
         self.count = self.bytes = 0
 

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from torchlinear.compiler import empty, helper, integer, jit, jit_unexpanded
 
 Array = NDArray[Any]
+# An unsigned index spares Numba's test for counting from the end.
+_U: Any = np.uint64
 
 # The fields of a template piece, as `spell` reads them.
 STRING, VIEW, ROW, ABSOLUTE, CUT, REQUIRED = range(6)
@@ -267,18 +269,19 @@ def spell(
 @helper
 def _extended(number: np.uint64, part: np.uint64, power: np.uint64, literals: Array, after: int) -> np.uint64:
     """The polynomial of a name with one more macro's value, and the text after it."""
-    return (number * power + part) * literals[np.uint64(after), 1] + literals[np.uint64(after), 0]
+    longer: np.uint64 = (number * power + part) * literals[_U(after), 1] + literals[_U(after), 0]
+    return longer
 
 
 @helper
 def _find_all(table: Array, keys: Array, count: int, ids: Array, row: int) -> None:
     """Write the ids of the first `count` keys into a row of `ids`: -1 for those not in the table, and for the key 0."""
-    mask, own = len(table) - 1, np.uint64(row)
+    mask, own = len(table) - 1, _U(row)
     # Nothing in this first loop waits for a slot, so the processor fetches many of them at once.
-    for at in range(np.uint64(count)):
-        ids[own, at] = table[np.uint64(keys[at] & mask), 1]
-    for at in range(np.uint64(count)):
-        ids[own, at] = table[np.uint64(_slot(table, keys[at])), 1] - 1 if ids[own, at] and keys[at] else -1
+    for at in range(_U(count)):
+        ids[own, at] = table[_U(keys[at] & mask), 1]
+    for at in range(_U(count)):
+        ids[own, at] = table[_U(_slot(table, keys[at])), 1] - 1 if ids[own, at] and keys[at] else -1
 
 
 @jit_unexpanded
@@ -307,7 +310,7 @@ def describe_words(
             string = strings[cuts[slot, 0], word]
             start, stop = _kept(text, bounds[string], bounds[string + 1], cuts[slot, 1], cuts[slot, 2])
             number, power = _polynomial(text, start, stop)
-            slots[slot, 0], slots[slot, 1] = number, power if start >= 0 else np.uint64(0)
+            slots[slot, 0], slots[slot, 1] = number, power if start >= 0 else _U(0)
             if slot < parts.shape[1]:
                 parts[word, slot, 0], parts[word, slot, 1] = slots[slot, 0], slots[slot, 1]
         for line in range(len(lines)):
@@ -316,7 +319,7 @@ def describe_words(
                 slot = macros[macro, 1]
                 fires &= slots[slot, 1] != 0
                 number = _extended(number, slots[slot, 0], slots[slot, 1], literals, macro)
-            keys[line] = _stirred(number) if fires else np.uint64(0)
+            keys[line] = _stirred(number) if fires else _U(0)
         _find_all(table, keys, len(keys), known, word)
 
 
@@ -366,60 +369,60 @@ def look_up(
     count = num_shared = sentence = offsets[0] = shared_offsets[0] = 0
     for start in range(0, words.shape[1], _BLOCK):
         size = min(words.shape[1] - start, _BLOCK)
-        for at in range(np.uint64(size)):
-            token = start + np.int64(at)
+        for at in range(_U(size)):
+            token = start + integer(at)
             while sentences[sentence + 1] <= token:
                 sentence += 1
-            for place in range(np.uint64(len(places))):
+            for place in range(_U(len(places))):
                 rows[place, at] = _word(
                     places, place, words, token, sentences[sentence], sentences[sentence + 1], reach
                 )
         group = 0
-        for term in range(np.uint64(len(terms))):
-            first, end, place = terms[term, 0], terms[term, 1], np.uint64(terms[term, 3])
+        for term in range(_U(len(terms))):
+            first, end, place = terms[term, 0], terms[term, 1], _U(terms[term, 3])
             if terms[term, 3] < 0:
-                for at in range(np.uint64(size)):
-                    numbers[at], keys[at] = literals[np.uint64(terms[term, 2]), 0], 1
+                for at in range(_U(size)):
+                    numbers[at], keys[at] = literals[_U(terms[term, 2]), 0], 1
                 for macro in range(first, end):
-                    place, slot = np.uint64(macros[macro, 0]), np.uint64(macros[macro, 1])
-                    for at in range(np.uint64(size)):
+                    place, slot = _U(macros[macro, 0]), _U(macros[macro, 1])
+                    for at in range(_U(size)):
                         part, power = parts[rows[place, at], slot, 0], parts[rows[place, at], slot, 1]
                         numbers[at] = _extended(numbers[at], part, power, literals, macro)
                         keys[at] &= power != 0
-                for at in range(np.uint64(size)):
+                for at in range(_U(size)):
                     keys[at] *= np.int64(_stirred(numbers[at]))
-                _find_all(table, keys, size, ids, np.int64(term))
+                _find_all(table, keys, size, ids, integer(term))
             elif end - first == 1:
-                for at in range(np.uint64(size)):
-                    ids[term, at] = known[rows[place, at], np.uint64(first)]
+                for at in range(_U(size)):
+                    ids[term, at] = known[rows[place, at], _U(first)]
             else:
-                for at in range(np.uint64(size)):
-                    word, bits = rows[place, at], np.uint64(rows[place, at] & mask)
+                for at in range(_U(size)):
+                    word, bits = rows[place, at], _U(rows[place, at] & mask)
                     if recent[group, bits, 0] != word + 1:
                         recent[group, bits, 0], recent[group, bits, 1] = word + 1, num_attributes + num_shared
                         filled = shared_offsets[num_shared]
-                        for column in range(np.uint64(first), np.uint64(end)):
-                            shared_indices[np.uint64(filled)] = known[word, column]
+                        for column in range(_U(first), _U(end)):
+                            shared_indices[_U(filled)] = known[word, column]
                             filled += known[word, column] >= 0
                         num_shared += 1
                         shared_offsets[num_shared] = filled
                     ids[term, at] = recent[group, bits, 1]
                 group += 1
-        for at in range(np.uint64(size)):
-            for term in range(np.uint64(len(terms))):
-                indices[np.uint64(count)] = ids[term, at]
+        for at in range(_U(size)):
+            for term in range(_U(len(terms))):
+                indices[_U(count)] = ids[term, at]
                 count += ids[term, at] >= 0
-            offsets[start + np.int64(at) + 1] = count
+            offsets[start + integer(at) + 1] = count
     return num_shared
 
 
 @helper
-def _word(places: Array, place: np.uint64, words: Array, token: int, first: int, last: int, reach: int) -> int:
+def _word(places: Array, place: int, words: Array, token: int, first: int, last: int, reach: int) -> int:
     """The row of `parts` at a place, seen from a token of the sentence from `first` to `last`."""
     column, row = places[place, 0], places[place, 1]
     at = token + row
     if places[place, 2]:
         at = last + row if row < 0 else first + row - 1
     if first <= at < last:
-        return integer(words[np.uint64(column), np.uint64(at)])
+        return integer(words[_U(column), _U(at)])
     return integer(2 * reach * column + (first - at - 1 if at < first else reach + at - last))

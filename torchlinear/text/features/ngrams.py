@@ -26,7 +26,8 @@ def split_words(text: str) -> list[str]:
 def _word_finder() -> Callable[[str], list[str]]:
     import regex
 
-    return regex.compile(_WORD).findall
+    find: Callable[[str], list[str]] = regex.compile(_WORD).findall
+    return find
 
 
 class WordNgrams(Source):

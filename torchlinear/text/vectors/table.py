@@ -108,7 +108,8 @@ def _split(tokenizer: "Tokenizer", words: list[str]) -> list[bytes]:
     """The pieces of each word, as int32. A word is split alone, after a space, so its neighbours change nothing."""
     spaced = [" " + word.strip().encode(errors="replace").decode() for word in words]
     found = tokenizer.encode(spaced, is_pretokenized=True, add_special_tokens=False)
-    ids, bounds = np.array(found.ids, np.int32).tobytes(), 4 * np.searchsorted(found.word_ids, range(len(words) + 1))
+    ids = np.array(found.ids, np.int32).tobytes()
+    bounds = 4 * np.searchsorted(np.array(found.word_ids), range(len(words) + 1))
     return [ids[start:end] for start, end in pairwise(bounds.tolist())]
 
 
