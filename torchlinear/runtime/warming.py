@@ -17,11 +17,11 @@ _SIZES, _MANY = (8, 24, 40, 56), 200
 
 def warm_features() -> None:
     """Features, from templates and from dicts, and their scores."""
-    sources = (_WORDS, "auto"), (_DICTS, "auto"), (_WORDS, ["word", _lengths])
-    for (inputs, features), hash_size in itertools.product(sources, (None, 16)):
-        featurizer = Featurizer(features, hash_size=hash_size)
+    sources: list[Any] = [(_WORDS, "auto", []), (_DICTS, "auto", []), (_WORDS, "word", [_length])]
+    for (inputs, preset, functions), hash_size in itertools.product(sources, (None, 16)):
+        featurizer = Featurizer([preset, *functions] if functions else preset, hash_size=hash_size)
         featurizer.fit([inputs])
-        loaded = Featurizer.from_state(*featurizer.state(), functions=[_lengths])
+        loaded = Featurizer.from_state(*featurizer.state(), functions=functions)
         weight, bias = np.zeros((loaded.num_attributes, 2), np.float32), np.zeros(2, np.float32)
         for copies in 1, 1000:
             rows = loaded.transform(inputs * copies, share=True).rows
@@ -29,8 +29,8 @@ def warm_features() -> None:
             row_scores.multiply(entries, weight, row_scores.NO_PAIRS, row_scores.NO_PAIRS, bias, rows.shared)
 
 
-def _lengths(words: list[str]) -> list[dict[str, float]]:
-    return [{"length": len(word)} for word in words]
+def _length(words: list[str], at: int) -> dict[str, float]:
+    return {"length": len(words[at])}
 
 
 def warm_chains() -> None:
