@@ -14,14 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchlinear.networks.grouping import by_length
+from torchlinear.networks.grouping import Integers, by_length
 from torchlinear.text.features.rows import Rows
+from torchlinear.text.features.strings import bounds_of, offsets_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
 
-Integers = NDArray[np.int64]
 _TEXTS_AT_ONCE = 1024  # the tokenizer's own results take hundreds of bytes a piece
 
 
@@ -81,7 +81,7 @@ class Pieces:
         places = (first[:, None] + columns)[mask]
         ids, starts = np.full(mask.shape, padding_id, dtype=np.int64), np.zeros_like(mask)
         ids[mask], starts[mask] = self.ids[places], self.starts[places]
-        arrays = ids, mask.astype(np.int64), np.flatnonzero(starts), _offsets(starts.sum(1))
+        arrays = ids, mask.astype(np.int64), np.flatnonzero(starts), offsets_of(starts.sum(1))
         return PieceBatch(*map(torch.from_numpy, arrays))
 
 
@@ -125,17 +125,17 @@ class WordSplitter:
     def by_word(self, sequences: Sequence[Sequence[str]]) -> Rows:
         """Return a row of pieces for each of the N words, with no special tokens. No row is empty."""
         stripped = [_stripped(words, number) for number, words in enumerate(sequences)]
-        word_offsets = _offsets([len(words) for words in stripped])
+        word_offsets = bounds_of(stripped)
         found, owners = self._tokenise(stripped, word_offsets)
         counts = np.bincount(owners, minlength=word_offsets[-1])
-        before = _offsets(np.maximum(counts, 1))
+        before = offsets_of(np.maximum(counts, 1))
         ids = np.full(before[-1], self.unknown_id, dtype=np.int32)
-        ids[np.arange(len(found)) + (before - _offsets(counts))[owners]] = found
+        ids[np.arange(len(found)) + (before - offsets_of(counts))[owners]] = found
         return Rows(before, ids, None, 0)
 
     def join(self, words: Rows, lengths: Integers) -> Pieces:
         """Return the rows of `by_word` as sequences of `lengths` [S] words, each between its special tokens."""
-        word_offsets = _offsets(lengths)
+        word_offsets = offsets_of(lengths)
         specials = (len(self.opening) + len(self.closing)) * np.arange(len(word_offsets))
         offsets = words.offsets[word_offsets] + specials
         shifts = np.repeat(specials[:-1], lengths) + len(self.opening)  # [N], the special tokens before each word
@@ -151,7 +151,7 @@ class WordSplitter:
     def _tokenise(self, sequences: list[list[str]], word_offsets: Integers) -> tuple[Integers, Integers]:
         """Return the pieces of all the sequences as running text, and the number of the word that owns each."""
         sizes = np.fromiter(map(len, itertools.chain.from_iterable(sequences)), np.int64)
-        bounds = _offsets(sizes + (sizes > 0))  # of each word with the space before it, in all the texts end to end
+        bounds = offsets_of(sizes + (sizes > 0))  # of each word with the space before it, in all the texts end to end
         origins = bounds[word_offsets] + 1
         ids, owners = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         self._keep_lengths()
@@ -185,9 +185,3 @@ def _stripped(words: Sequence[str], number: int) -> list[str]:
 def _running_text(words: list[str]) -> str:
     # The tokenizer refuses lone surrogates. Each becomes one "?", so that offsets hold.
     return " ".join(filter(None, words)).encode(errors="replace").decode()
-
-
-def _offsets(counts: Sequence[int] | Integers) -> Integers:
-    offsets = np.zeros(len(counts) + 1, dtype=np.int64)
-    offsets[1:] = np.cumsum(counts)
-    return offsets

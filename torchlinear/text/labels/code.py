@@ -75,7 +75,7 @@ class LabelCode(ABC):
         if (rows := self.name_parts) is None:
             return None
         table = np.zeros((rows.num_attributes, len(rows)), np.float32)
-        np.add.at(table, (rows.indices, np.arange(len(rows)).repeat(np.diff(rows.offsets))), 1)
+        np.add.at(table, (rows.indices, rows.row_of_entries()), 1)
         return table
 
     def word_classes(self, example: Example) -> Sequence[str]:
