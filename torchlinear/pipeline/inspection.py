@@ -145,7 +145,7 @@ def transition_weights(parts: Parts) -> dict[tuple[str, ...], float]:
 def contributions(parts: Parts, item: object, path: Sequence[int]) -> list[list[Contribution]]:
     """For each token of a sentence (or for one example), the terms of the score of its label in `path`."""
     if parts.head.generative:
-        return [_strongest_first(map(Contribution._make, terms)) for terms in Generative(parts).terms(item, path)]
+        return [strongest_first(map(Contribution._make, terms)) for terms in Generative(parts).terms(item, path)]
     count, found = len(parts.code.names), _unnamed_terms(parts, item, path)
     featurizer, encoders = _named_features(parts) if parts.featurizer or not parts.options.encoder else (None, [])
     for number, (encoder, rows) in enumerate(zip(encoders, _observed(parts, item))):
@@ -163,16 +163,16 @@ def contributions(parts: Parts, item: object, path: Sequence[int]) -> list[list[
     if (table := transition_table(parts)) is not None and path:
         order = table.dim() - 1
         padded = [count] * order + [*path, count]
-        names = [START] * order + [parts.code.names[label] for label in path] + [STOP]
         for at in range(len(path) + 1):
-            run = slice(at, at + order + 1)
+            run = tuple(padded[at : at + order + 1])
             found[min(max(at - parts.head.looks_ahead, 0), len(path) - 1)].append(
-                Contribution(" -> ".join(names[run]), 1.0, float(table[tuple(padded[run])]))
+                Contribution(" -> ".join(_run_names(parts, run)), 1.0, float(table[run]))
             )
-    return list(map(_strongest_first, found))
+    return list(map(strongest_first, found))
 
 
-def _strongest_first(terms: Iterable[Contribution]) -> list[Contribution]:
+def strongest_first(terms: Iterable[Contribution]) -> list[Contribution]:
+    """The terms whose weight is not 0, in order of falling size."""
     return sorted((term for term in terms if term.weight), key=lambda term: -abs(term.value * term.weight))
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from torchlinear.pipeline.inspection import Contribution
+from torchlinear.pipeline.inspection import Contribution, strongest_first
 
 NORMALISERS = "<normalisers>"
 
@@ -14,5 +14,4 @@ def less(loser: Iterable[Contribution], winner: Iterable[Contribution]) -> list[
     for sign, terms in ((1, loser), (-1, winner)):
         for feature, value, weight in terms:
             weights[feature, value] += sign * weight
-    found = [Contribution(feature, value, weight) for (feature, value), weight in weights.items() if weight and value]
-    return sorted(found, key=lambda term: -abs(term.value * term.weight))
+    return strongest_first(Contribution(name, value, weight) for (name, value), weight in weights.items() if value)
