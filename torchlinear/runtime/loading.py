@@ -11,10 +11,10 @@ from torchlinear.runtime.prediction import Prepared, label_code
 from torchlinear.runtime.tagging import Tagging
 from torchlinear.store import model_file
 from torchlinear.store.description import ENCODING, Json, StoredModel, Tables
-from torchlinear.store.opening import Functions, open_model
+from torchlinear.store.opening import Functions, open_model, stored_featurizer
 from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk
-from torchlinear.text.features import Featurizer, Function, Rows
+from torchlinear.text.features import Function, Rows
 from torchlinear.text.labels.posterior import Posterior
 from torchlinear.text.lexicon import Lexicon
 from torchlinear.text.vectors.table import WordVectors
@@ -28,10 +28,7 @@ class ArrayParts:
         description, weights = stored.description, stored.under("model")
         self.options, self.code = options, label_code(options, description.labels, description.data_scheme)
         self.lexicon = Lexicon.from_state(stored.under("lexicon"), len(self.code.names))
-        features = description.encoding["features"], stored.under(f"{ENCODING}.features")
-        self.featurizer = Featurizer.from_state(*features, functions=functions)
-        if self.featurizer.sequences != options.sequences:
-            raise ValueError("its features are for another kind of input")
+        self.featurizer = stored_featurizer(stored, functions)
         if odd := [name for name, array in weights.items() if not np.isfinite(array).all()]:
             raise ValueError(f"the array 'model.{odd[0]}' holds NaN or an infinity")
         if options.kind != "maxent":

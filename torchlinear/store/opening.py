@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchlinear.store import crfsuite, model_file
-from torchlinear.store.description import StoredModel
+from torchlinear.store.description import ENCODING, StoredModel
 from torchlinear.text.crfsuite_model import MAGIC
-from torchlinear.text.features import Function
+from torchlinear.text.features import Featurizer, Function
 from torchlinear.text.features.storage import match_functions
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any] | Function]
@@ -21,6 +21,15 @@ def is_model(source: model_file.Source) -> bool:
 def read_model(source: model_file.Source) -> StoredModel:
     """The model in a file of either kind."""
     return crfsuite.read(source) if model_file.first_bytes(source).startswith(MAGIC) else model_file.read(source)
+
+
+def stored_featurizer(stored: StoredModel, functions: Sequence[Function]) -> Featurizer:
+    """The named features of a model, with the user's `functions` among them."""
+    features, arrays = stored.description.encoding["features"], stored.under(f"{ENCODING}.features")
+    featurizer = Featurizer.from_state(features, arrays, functions=functions)
+    if featurizer.sequences != (stored.description.task == "tagger"):
+        raise ValueError("its features are for another kind of input")
+    return featurizer
 
 
 def open_model(source: model_file.Source, functions: Functions) -> tuple[StoredModel, list[Function]]:

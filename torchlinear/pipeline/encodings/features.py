@@ -8,7 +8,8 @@ from torchlinear.models.sparse import SparseFeatures
 from torchlinear.pipeline.blocks import Columns
 from torchlinear.pipeline.dataset import ChunkStream, Dataset
 from torchlinear.pipeline.encodings.base import Encoding
-from torchlinear.store.description import ENCODING, Arrays, Json, StoredModel, with_prefix
+from torchlinear.store.description import Arrays, Json, StoredModel, with_prefix
+from torchlinear.store.opening import stored_featurizer
 from torchlinear.store.options import Options
 from torchlinear.text.chunks import Chunk
 from torchlinear.text.features import Encoded, Featurizer, Function, Rows
@@ -70,10 +71,7 @@ class FeatureEncoding(Encoding):
         return {"features": description}, with_prefix("features", arrays)
 
     def restore(self, stored: StoredModel, functions: Sequence[Function]) -> None:
-        description, arrays = stored.description.encoding["features"], stored.under(f"{ENCODING}.features")
-        self.featurizer = Featurizer.from_state(description, arrays, functions=functions)
-        if self.featurizer.sequences != self.options.sequences:
-            raise ValueError("its features are for another kind of input")
+        self.featurizer = stored_featurizer(stored, functions)
         self.options = self.options.replace(features=self.featurizer.untrained_sources(), gazetteers=None)
 
 
