@@ -226,6 +226,12 @@ def find_column(file: TextFile, column: Column, width: int, names: Sequence[str]
     return column % width
 
 
+def check_width(file: TextFile, line: int, columns: int) -> None:
+    """Refuse a table, starting on this line, that has too many columns."""
+    if columns > MAX_COLUMNS:
+        raise file.error(line, f"{columns:,} columns are beyond the limit of {MAX_COLUMNS:,}")
+
+
 def check_length(file: TextFile, line: int, tokens: int) -> None:
     """Refuse a sequence, starting on this line, that has too many tokens."""
     if tokens > MAX_SEQUENCE_LENGTH:

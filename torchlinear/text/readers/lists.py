@@ -10,7 +10,7 @@ from typing import Any
 
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.examples import Example
-from torchlinear.text.readers.corpus import MAX_COLUMNS, Request, cell_text, fold_name
+from torchlinear.text.readers.corpus import Request, cell_text, check_width, fold_name
 from torchlinear.text.readers.dialect import TITLE_ROWS, Row, guess_dialect
 from torchlinear.text.readers.grid import are_spans, split_blanks
 from torchlinear.text.readers.json_lines import TAG_KEYS, TOKEN_KEYS, JsonCorpus
@@ -33,8 +33,8 @@ class ListsCorpus(JsonCorpus):
         if any(row.line < self._start and not row.names_separator for row in rows):
             notify(f"{file.name}: the table starts on line {self._start}; what is above is taken as a title")
         self._names = self._header or [str(column) for column in range(len(body[0]) if body else 0)]
-        if len(self._names) > MAX_COLUMNS:
-            raise file.error(rows[0].line, f"{len(self._names):,} columns are beyond the limit of {MAX_COLUMNS:,}")
+        if rows:
+            check_width(file, rows[0].line, len(self._names))
         columns = list(zip(*body))
         self._bracketed = {index for index, cells in enumerate(columns) if _are_bracketed(cells)}
         spaced = {index for index, cells in enumerate(columns) if any(" " in cell for cell in cells)}

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.readers.corpus import (
     LABEL_NAMES,
-    MAX_COLUMNS,
     WORD_NAMES,
     Column,
     Request,
+    check_width,
     find_column,
     fold_name,
 )
@@ -66,8 +66,7 @@ class Sample:
         self.file, self.line = file, lines[0][0] if lines else 1
         self.header: str | None = None
         self.grid = grid = Grid.guess([line for _, line in lines])
-        if grid.width > MAX_COLUMNS:
-            raise file.error(self.line, f"{grid.width:,} columns are beyond the limit of {MAX_COLUMNS:,}")
+        check_width(file, self.line, grid.width)
         rows = [grid.split(line) for _, line in lines]
         self.rows = [row for row in rows if len(row) == grid.width and any(row)]
         self.names: tuple[str, ...] = ()

@@ -8,22 +8,17 @@ from typing import Any
 from torchlinear.text.errors import quote
 from torchlinear.text.examples import Example
 from torchlinear.text.readers.corpus import (
-    MAX_COLUMNS,
     Corpus,
     Request,
     Schema,
     cell_text,
+    check_width,
     find_column,
     fold_name,
     unguard_formula,
 )
 from torchlinear.text.readers.dialect import Dialect, guess_dialect
-from torchlinear.text.readers.fields import (
-    Profile,
-    cell_value,
-    choose_fields,
-    input_keys,
-)
+from torchlinear.text.readers.fields import Profile, cell_value, choose_fields, input_keys
 from torchlinear.text.readers.header import find_start
 from torchlinear.text.readers.lines import TextFile
 
@@ -37,8 +32,8 @@ class TableCorpus(Corpus):
         self.file, self._labelled, self._dialect = file, request.labelled, _choose_dialect(file, request)
         rows = self._dialect.sample(file)
         self._width = Counter(len(row.cells) for row in rows).most_common(1)[0][0] if rows else 0
-        if self._width > MAX_COLUMNS:
-            raise file.error(rows[0].line, f"{self._width:,} columns are beyond the limit of {MAX_COLUMNS:,}")
+        if rows:
+            check_width(file, rows[0].line, self._width)
         self._start, self._header = find_start(file, rows, self._width, request) if rows else (1, [])
         names = (self._header + [""] * self._width)[: self._width] if self._header else []
         trained = request.like if request.like is not None and request.like.kinds else None
@@ -47,7 +42,7 @@ class TableCorpus(Corpus):
         profiles = [Profile() for _ in range(self._width)]
         for number, _, cells in self._dialect.rows(file, file) if whole_file else rows:
             if self._is_example(number, cells):
-                self._check_width(number, cells)
+                self._check_cells(number, cells)
                 for profile, cell in zip(profiles, cells):
                     profile.add(number, cell)
         if not rows or (whole_file and not profiles[0].cells):
@@ -71,7 +66,7 @@ class TableCorpus(Corpus):
             if not self._is_example(number, cells):
                 yield Example(None, None, number, lines, file=self.file.name)
                 continue
-            self._check_width(number, cells)
+            self._check_cells(number, cells)
             if label is not None and not cells[label]:
                 raise self.file.error(number, f"the label (column {label}) is empty; fill it in or remove the row")
             example: dict[str, Any] = {}
@@ -96,7 +91,7 @@ class TableCorpus(Corpus):
         """False for the title, empty rows, and the header, which joined files repeat."""
         return number >= self._start and any(cells) and cells != self._header
 
-    def _check_width(self, number: int, cells: list[str]) -> None:
+    def _check_cells(self, number: int, cells: list[str]) -> None:
         if len(cells) < self._width:
             remedy = "add the missing cells or remove the row"
         elif any(cells[self._width :]):
