@@ -87,10 +87,7 @@ def _in_examples(parts: Parts, held: dict[int, Example]) -> Iterator[Doubt]:
         for example, answer, (choices, row), number in zip(chunk.examples, best_labels(parts, prepared), rows, numbers):
             if str(answer) != str(example.label):
                 share = dict(zip(map(str, choices), row)).get(str(example.label), 0.0)
-                text = (
-                    example.input if isinstance(example.input, str) else " ".join(example.lines) or str(example.input)
-                )
-                yield Doubt(number, 0, 1, text, example.label, answer, share, example.origin())
+                yield Doubt(number, 0, 1, example.as_text(), example.label, answer, share, example.origin())
 
 
 def _in_sentences(parts: Parts, held: dict[int, Example]) -> Iterator[Doubt]:

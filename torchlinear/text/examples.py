@@ -67,6 +67,10 @@ class Example(NamedTuple):
         """Whether this sentence is in the same document as the one that came just before it."""
         return self.position > previous.position
 
+    def as_text(self) -> str:
+        """A classifier's example as it is shown to the user: its text, or else the lines that it was read from."""
+        return self.input if isinstance(self.input, str) else " ".join(self.lines) or str(self.input)
+
     def origin(self, token: int | None = None) -> Origin | None:
         """The file and line of this example, or of one of its tokens; None if it is not from a file."""
         if not self.file:

@@ -53,7 +53,7 @@ def example_tables(examples: Iterable[TaggedExample]) -> str:
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
     """The first column is aligned on the left, and the others on the right."""
-    cells = [[_plain(cell) for cell in row] for row in rows]
+    cells = [[plain_text(cell, _LONGEST_CELL) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells)]
     lines = []
     for first, *others in cells:
@@ -62,10 +62,10 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def _plain(text: str) -> str:
-    """Text that cannot end its line, and so cannot leave the code block."""
+def plain_text(text: str, longest: int) -> str:
+    """Text of at most `longest` characters that cannot end its line, and so cannot leave a code block."""
     text = "".join(character if character.isprintable() else "?" for character in text)
-    return text if len(text) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 3]}..."
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
 def _width(text: str) -> int:

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from torchlinear.training.dev_tables import plain_text
+
 _LOW, _ZERO, _HIGH, _FORBIDDEN = (33, 102, 172), (247, 247, 247), (178, 24, 43), (176, 176, 176)
 _MOST_NAMED, _LONGEST_NAME = 80, 14
 
@@ -29,7 +31,8 @@ def draw_transitions(table: NDArray[np.float32], names: Sequence[str]) -> tuple[
     side = min(size * cell, 1200)
     # TensorBoard shrinks the picture to its card, so the lettering is large.
     font, legend = _font(min(cell - 3, 24)), _font(20)
-    rows, columns = ([*map(_short, names), end] if named else [] for end in ("(start)", "(stop)"))
+    names = [plain_text(name, _LONGEST_NAME) for name in names]
+    rows, columns = ([*names, end] if named else [] for end in ("(start)", "(stop)"))
     margin = int(max((font.getlength(name) for name in rows + columns), default=0)) + 14
     picture = Image.new("RGB", (max(margin + side + 10, 600), margin + side + 80), "white")
     picture.paste(Image.fromarray(colours).resize((side, side), Image.Resampling.NEAREST), (margin, margin))
@@ -66,8 +69,3 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
         return ImageFont.truetype("DejaVuSans.ttf", size)
     except OSError:
         return ImageFont.load_default(size)
-
-
-def _short(name: str) -> str:
-    name = "".join(character if character.isprintable() else "?" for character in name)
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."

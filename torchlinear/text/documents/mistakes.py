@@ -99,7 +99,7 @@ def mistakes_of(wrong: Iterable[tuple[Example, Any]], report: Report) -> Mistake
         if isinstance(answer, Document):
             mistakes.add(example.document, answer, place)
         elif isinstance(answer, str):
-            text = example.input if isinstance(example.input, str) else " ".join(example.lines) or str(example.input)
+            text = example.as_text()
             shown = [text if len(text) < _LONGEST_EXCERPT else f"{text[: _LONGEST_EXCERPT - 2]} …"]
             mistakes.add(document_of(shown, spans([example.label])), document_of(shown, spans([answer])), place)
         else:
