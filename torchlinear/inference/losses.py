@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchlinear.inference import arguments, stepwise
+from torchlinear.inference import arguments, diagnosis, stepwise
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
 from torchlinear.inference.targets import Targets
@@ -98,6 +98,15 @@ def softmax_losses(logits: Tensor, labels: Tensor, live: Tensor) -> Tensor:
         logits = lattice.where_live(usable, logits, 0)
     losses = functional.cross_entropy(logits, labels, reduction="none")
     return torch.where(forbidden, math.inf, torch.where(live, losses, 0))
+
+
+def local_nll(logits: Tensor, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
+    """Return the reduced loss of a softmax over each row's `logits` [N,K], in the layout of `chain`."""
+    live = rows.live_rows(labels, chain.layout.mask, labels)
+    if ops.readable(labels):
+        diagnosis.check_labels(labels, live, chain.layout, chain.num_labels)
+    by_sequence = rows.sum_by_sequence(softmax_losses(logits, labels, live), chain.layout.offsets)
+    return reduced(by_sequence, chain.layout, live, reduction, weights)
 
 
 def reduced(losses: Tensor, layout: Layout, live: Tensor, reduction: str, weights: Tensor | None) -> Tensor:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchlinear.inference import diagnosis, losses
+from torchlinear.inference import losses
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.targets import Targets
-from torchlinear.kernels import lattice, ops, rows
+from torchlinear.kernels import lattice, rows
 from torchlinear.kernels.log_matmul import log_matmul
 from torchlinear.models.base import ChainModel, Mask
 from torchlinear.models.encoders import with_mask
@@ -97,11 +97,7 @@ class DependencyNetwork(ChainModel):
 
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
         live = rows.live_rows(labels, chain.layout.mask, labels)
-        if ops.readable(labels):
-            diagnosis.check_labels(labels, live, chain.layout, self.num_labels)
-        by_token = losses.softmax_losses(self._logits(chain, labels, live), labels, live)
-        by_sequence = rows.sum_by_sequence(by_token, chain.layout.offsets)
-        return losses.reduced(by_sequence, chain.layout, live, reduction, weights)
+        return losses.local_nll(self._logits(chain, labels, live), chain, labels, reduction, weights)
 
     def _losses(self, chain: Chain, targets: Targets) -> Tensor:
         return self._token_losses(chain, targets)

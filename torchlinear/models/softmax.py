@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchlinear.inference import diagnosis, losses
+from torchlinear.inference import losses
 from torchlinear.inference.chain import Chain
 from torchlinear.inference.independent import IndependentChain
 from torchlinear.inference.targets import Targets
-from torchlinear.kernels import fused, ops, rows
+from torchlinear.kernels import fused, rows
 from torchlinear.models.base import ChainModel, Mask
 from torchlinear.models.encoders import with_mask
 
@@ -36,7 +36,7 @@ class Softmax(ChainModel):
 
     def _nll(self, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
         def softmax_loss(scores: Tensor, *_: object) -> Tensor:
-            return local_nll(scores.to(chain.transitions.dtype), chain, labels, reduction, weights)
+            return losses.local_nll(scores.to(chain.transitions.dtype), chain, labels, reduction, weights)
 
         if not chain.scores.is_cpu:
             return softmax_loss(chain.scores)
@@ -47,12 +47,3 @@ class Softmax(ChainModel):
 
     def _losses(self, chain: Chain, targets: Targets) -> Tensor:
         return rows.sum_by_sequence(losses.token_losses(chain.scores, targets), chain.layout.offsets)
-
-
-def local_nll(logits: Tensor, chain: Chain, labels: Tensor, reduction: str, weights: Tensor | None) -> Tensor:
-    """Return the reduced loss of a softmax over each row's `logits` [N,K], in the layout of `chain`."""
-    live = rows.live_rows(labels, chain.layout.mask, labels)
-    if ops.readable(labels):
-        diagnosis.check_labels(labels, live, chain.layout, chain.num_labels)
-    by_sequence = rows.sum_by_sequence(losses.softmax_losses(logits, labels, live), chain.layout.offsets)
-    return losses.reduced(by_sequence, chain.layout, live, reduction, weights)
