@@ -8,7 +8,7 @@ import sys
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if sys.platform == "linux":
     from torchlinear import forks

@@ -18,7 +18,7 @@ class WithEncoding:
         return networks.load(folder / "model", self.encoding)
 
     def test_the_command_line_gives_the_same_answers(self, subject, expected, tmp_path):
-        if self.encoding != "module":
+        if not self.encoding.startswith("module"):
             return super().test_the_command_line_gives_the_same_answers(subject, expected, tmp_path)
         with pytest.raises(AssertionError, match="holds no code"):
             self.command_line_answers(subject, self.examples(), tmp_path)

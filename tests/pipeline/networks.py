@@ -63,8 +63,9 @@ ENCODINGS = {
     "bilstm": lambda: {"encoder": "bilstm"},
     "hybrid": lambda: {"encoder": "bilstm", "vectors": toy_vectors(), "features": "auto"},
     "module": lambda: {"encoder": Letters()},
+    "module-and-features": lambda: {"encoder": Letters(), "features": "auto"},
 }
 
 
 def load(path, encoding):
-    return tl.load(path, functions=[Letters()] if encoding == "module" else [])
+    return tl.load(path, functions=[Letters()] if encoding.startswith("module") else [])

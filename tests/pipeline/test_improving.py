@@ -127,3 +127,11 @@ def test_the_command_line_says_why_a_label_lost(saved):
         assert [tuple(term.values()) for term in found[2]["contributions"]] == expected[2].contributions
     assert "Bo: S-LOC" in run(f"inspect {saved} --explain 'Ada met Bo' --why-not Bo=B-LOC").out
     assert "WORD=LABEL" in refusal(f"inspect {saved} --explain 'Ada met Bo' --why-not B-LOC")
+
+
+def test_a_wrong_label_is_doubted_before_a_nesting_that_occurs_once():
+    sentences = [["New", "York", "Bank", "fell"]] * 12 + [["it", "fell"]] * 12
+    labels = [["B-ORG|B-LOC", "I-ORG|I-LOC", "I-ORG", "O"]] * 12 + [["O", "O"]] * 12
+    labels[0], labels[-1] = ["B-ORG|B-LOC", "I-ORG|I-LOC|B-PER", "I-ORG", "O"], ["O", "B-ORG"]
+    first, second = tl.doubtful_labels(tl.Tagger(), sentences, labels, folds=3, trainer=trainer())
+    assert (first.example, second.example) == (23, 0) and second.probability > 0.5

@@ -248,3 +248,10 @@ def test_gold_layers_that_are_no_span_labels_are_pointed_out():
 def test_what_cannot_be_learnt_is_refused(options, data, message):
     with pytest.raises(ValueError, match=message):
         tl.Tagger(**options).fit(*data, trainer=trainer())
+
+
+def test_many_types_leave_room_for_nesting():
+    labels = [[f"B-T{kind}", f"I-T{kind}", f"I-T{kind}", "O", f"B-T{kind}"] for kind in range(70)]
+    sentences, nested = [list("abcde")] * 70 + [["p", "q"]] * 30, ["B-T0|B-T1", "I-T0"]
+    tagger = tl.Tagger(nested=True, features="word").fit(sentences, labels + [nested] * 30, trainer=trainer(max_iter=5))
+    assert len(tagger.model_labels) > 256 and tagger.tag(["p", "q"]) == nested

@@ -12,6 +12,7 @@ from pytest import approx
 import torchlinear as tl
 from tests.cli.running import run
 from torchlinear import runtime
+from torchlinear.store import model_file
 from torchlinear.text.readers import read
 
 QUIET = tl.Trainer(run_dir=None)
@@ -135,3 +136,19 @@ def test_a_frame_that_would_mislead_is_refused(columns, message):
     with pytest.raises(ValueError, match=message):
         model.fit(pd.DataFrame(columns), pd.Series([0, 1] * 3, name="y"), trainer=QUIET)
     assert model.metadata == {} and not Path("runs").exists()
+
+
+@pytest.mark.parametrize("gaps", [0, 3])
+def test_a_missing_unix_time_counts_as_a_typical_one(gaps):
+    shares = [number / 400 for number in range(400)]
+    times, late = [1.7e9 + 3e7 * share for share in shares], [share > 0.7 for share in shares]
+    frame = pd.DataFrame({"time": times[: 400 - gaps] + [None] * gaps})
+    model = tl.Classifier().fit(frame, late, trainer=QUIET)
+    assert model.evaluate(frame, late)["accuracy"] > 0.97
+    asked = pd.DataFrame({"time": [None, frame["time"].mean(), times[-1]]})
+    missing, typical, last = model.predict_proba(asked)
+    assert last[True] > 0.9 and (missing[True] > typical[True] if gaps else missing == approx(typical, abs=1e-4))
+    model.save("model")
+    assert model_file.read("model").description.format == 2
+    for loaded in tl.load("model"), runtime.load("model"):
+        assert loaded.predict_proba(asked) == [approx(each, abs=1e-4) for each in (missing, typical, last)]

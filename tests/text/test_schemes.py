@@ -120,3 +120,10 @@ def test_detection(labels, scheme):
 def test_errors(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_labels_that_no_path_can_have_are_pointed_out():
+    with pytest.raises(ValueError, match=r"no legal path has the labels .*B-X.*I-X.*no entity could be found"):
+        allowed_transitions(["O", "B-X", "I-X"], "bioes")
+    with pytest.warns(UserWarning, match=r"\['I-Y'\], so they will never be predicted"):
+        allowed_transitions(["O", "B-X", "I-X", "I-Y"], "bio")

@@ -313,3 +313,20 @@ def test_bad_batches_are_refused_by_name():
         quiet(SGD).fit(nn.Linear(5, 3), [(inputs,)])
     with pytest.raises(ValueError, match="PackedSequence needs its mask"):
         model.decode(packed(inputs, mask.sum(1)))
+
+
+class BothWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, inputs, lengths):
+        return self.lstm(pack_padded_sequence(inputs, lengths, batch_first=True, enforce_sorted=False))[0]
+
+
+@pytest.mark.parametrize("head", [tl.CRF, tl.MEMM, tl.Softmax])
+def test_labels_of_minus_100_hide_the_padding_from_the_encoder_in_a_loop_of_ones_own(head):
+    torch.manual_seed(0)
+    model, inputs = head(4, encoder=BothWays()), torch.randn(1, 6, 2)
+    labels = torch.tensor([[1, -100, 0, -100, -100, -100]])
+    torch.testing.assert_close(model.loss(inputs, labels), model.loss(inputs[:, :3], labels[:, :3]))

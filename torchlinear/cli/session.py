@@ -248,7 +248,8 @@ def _outcome(job: Job, model: Any, trainer: Any, seconds: float) -> dict[str, An
 def _doubt_row(doubt: Mapping[str, Any]) -> list[str]:
     place = Origin(Path(doubt["origin"]["file"]).name, doubt["origin"]["line"])
     labels = (doubt[side] if isinstance(doubt[side], list) else [doubt[side]] for side in ("given", "suggested"))
-    return [str(place), doubt["text"][:200], *map(" ".join, labels), f"{doubt['probability']:.2g}"]
+    cells = [text[:200] + "…" * (len(text) > 200) for text in (doubt["text"], *map(" ".join, labels))]
+    return [str(place) if place.line else f"{place}, at {doubt['start']}", *cells, f"{doubt['probability']:.2g}"]
 
 
 def _show(report: Mapping[str, Any]) -> None:

@@ -10,7 +10,8 @@ from torchlinear.inference.chain import Chain
 from torchlinear.inference.layout import Layout
 from torchlinear.inference.targets import LossOptions, Targets, is_soft, read_targets
 from torchlinear.kernels import local, ops, rows
-from torchlinear.models.calling import call_encoder
+from torchlinear.models.calling import call_encoder, up_to_last
+from torchlinear.models.encoders import takes_mask
 from torchlinear.models.transitions import Transitions
 
 Mask = Tensor | Layout | None
@@ -76,6 +77,7 @@ class ChainModel(Model):
             class_weights: [K], a further factor of that term, by the token's label.
             max_margin: use the structured hinge loss, with `costs` as the margins; by default 1 for a wrong label.
         """
+        mask = self._mask_for(labels, mask)
         usual = weights is costs is token_weights is class_weights is None and not (label_smoothing or max_margin)
         if usual and (loss := self._direct_loss(inputs, labels, mask, reduction)) is not None:
             return loss
@@ -104,12 +106,18 @@ class ChainModel(Model):
 
     def _labelled(self, inputs: Any, labels: Tensor, mask: Mask) -> tuple[Chain, Tensor]:
         """Return the unnormalised chain without the positions labelled -100, and the checked labels [N]."""
-        chain = self._unnormalised(inputs, mask)
+        chain = self._unnormalised(inputs, self._mask_for(labels, mask))
         gold = arguments.label_rows(labels, chain.shape, chain.scores)
         chain = chain.masked(gold != rows.IGNORE)
         if ops.readable(gold):
             diagnosis.check_labels(gold, chain.live, chain.layout, self.num_labels)
         return chain, gold
+
+    def _mask_for(self, labels: Tensor, mask: Mask) -> Mask:
+        """With no mask, an encoder that takes one is told that the -100 after a sequence's last label is padding."""
+        if mask is None and takes_mask(self.encoder) and isinstance(labels, Tensor) and labels.dim() == 2:
+            return up_to_last(labels != rows.IGNORE)
+        return mask
 
     def _direct_loss(self, inputs: Any, labels: Tensor, mask: Mask, reduction: str) -> Tensor | None:
         """Return the loss with no options, if it can be had without making a chain."""

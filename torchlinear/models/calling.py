@@ -69,13 +69,18 @@ def mask_names(encoder: nn.Module) -> list[str]:
     return ["src_key_padding_mask"] if "src_key_padding_mask" in names else names
 
 
+def up_to_last(live: Tensor) -> Tensor:
+    """The positions [B,T] of each sequence as far as its last one that is `live`."""
+    return live.flip(1).cumsum(1).flip(1) > 0
+
+
 def mask_arguments(names: Iterable[str], mask: Tensor) -> dict[str, Tensor]:
     """`mask` [B,T] in the form that each of these parameters expects."""
     arguments = {}
     for name in names:
         if name == "lengths":
             # Up to the last token, and on the CPU, where pack_padded_sequence needs them.
-            arguments[name] = ((mask != 0).flip(1).cumsum(1) > 0).sum(1).cpu()
+            arguments[name] = up_to_last(mask != 0).sum(1).cpu()
         else:
             arguments[name] = mask == 0 if name == "src_key_padding_mask" else mask
     return arguments

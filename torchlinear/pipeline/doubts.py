@@ -4,6 +4,7 @@ A model agrees with the labels that it was trained on, so each fold is judged by
 model prefers another answer, the doubt is ranked by the probability that it gives to the label as it stands.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from numbers import Integral
@@ -16,7 +17,7 @@ from torchlinear.pipeline.tagger import Tagger
 from torchlinear.runtime.prediction import best_labels, prepare_all
 from torchlinear.text.documents.alignment import split_documents
 from torchlinear.text.errors import Origin
-from torchlinear.text.examples import Example
+from torchlinear.text.examples import SEPARATOR, Example
 from torchlinear.text.labels import layers
 from torchlinear.text.labels.classes import Classes
 from torchlinear.text.labels.posterior import PathPosterior
@@ -93,20 +94,27 @@ def _in_examples(parts: Parts, held: dict[int, Example]) -> Iterator[Doubt]:
 def _in_sentences(parts: Parts, held: dict[int, Example]) -> Iterator[Doubt]:
     code, tokenizer = cast(Tags, parts.code), parts.options.tokenizer
     sentences = [(number, each) for number, example in held.items() for each in split_documents([example], tokenizer)]
-    numbers, columns = (number for number, _ in sentences), {label: at for at, label in enumerate(code.labels)}
+    numbers = (number for number, _ in sentences)
+    columns = functools.cache(functools.partial(_columns, code.labels, bool(parts.options.nested)))
     for prepared in prepare_all(parts, (each for _, each in sentences), code.numbers_per_marginal):
         chunk, posterior = prepared.chunk, cast(PathPosterior, parts.posterior(prepared))
         marginals, answers = code.marginals(posterior), code.decode(posterior.best(), chunk)
         for example, answer, first, number in zip(chunk.examples, answers, chunk.offsets, numbers):
             given = code.gold_labels(example)
             for start, end in _disagreements(given, answer, code.data_scheme is not None):
-                share = min(
-                    float(marginals[first + at, columns[given[at]]]) if given[at] in columns else 0.0
-                    for at in range(start, end)
-                )
+                share = min(float(marginals[first + at, columns(given[at])].sum()) for at in range(start, end))
                 place = (example.offsets[start][0], example.offsets[end - 1][1]) if example.offsets else (start, end)
                 text, origin = _in_context(example, start, end), example.origin(start)
                 yield Doubt(number, *place, text, list(given[start:end]), answer[start:end], share, origin)
+
+
+def _columns(labels: Sequence[str], nested: bool, given: str) -> list[int]:
+    """The places of the labels that count as `given`. A nesting that the model lacks counts by its outer layers."""
+    found, outer = [at for at, label in enumerate(labels) if label == given], given.split(SEPARATOR)
+    while nested and not found and len(outer) > 1:
+        outer.pop()
+        found = [at for at, label in enumerate(labels) if label.split(SEPARATOR)[: len(outer)] == outer]
+    return found
 
 
 def _disagreements(given: Sequence[str], answer: Sequence[str], are_spans: bool) -> Iterator[tuple[int, int]]:

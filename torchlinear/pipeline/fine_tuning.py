@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from torchlinear.models.transitions import Transitions
 from torchlinear.training.objective import Objective
+from torchlinear.training.penalty import is_bias
 from torchlinear.training.solvers.minibatch import MiniBatch
 from torchlinear.training.solvers.options import whole
 from torchlinear.training.trainer import Trainer
@@ -75,7 +76,7 @@ def fit_to(trainer: Trainer, model: nn.Module, batches: int) -> Trainer:
     pretrained = {weight for part in pretrained_parts(model) for weight in part.parameters()}
     if pretrained and trainer.penalize is None and (trainer.l1 or trainer.l2):
         new = [name for name, weight in model.named_parameters() if weight.requires_grad and weight not in pretrained]
-        trainer = trainer.replace(penalize=[name for name in new if not name.endswith("bias")])
+        trainer = trainer.replace(penalize=[name for name in new if not is_bias(name)])
     return trainer
 
 

@@ -66,7 +66,7 @@ def label_code(options: Options, names: Sequence[str] = (), data_scheme: str | N
         return ConvertedTags(*shape, scheme=options.scheme, constrained=options.constraints)
     code: Tags
     if options.nested:
-        code = nested.NestedTags(names, options.order, shape[-1], max_states=options.max_states or nested.MAX_STATES)
+        code = nested.NestedTags(names, options.order, shape[-1], max_states=options.max_states)
     else:
         code = (PlainTags if options.label_parts else Tags)(*shape)
     if options.label_parts:

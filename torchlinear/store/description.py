@@ -18,7 +18,8 @@ Json = dict[str, Any]
 # The file's name for the encoding's part of the description, and the prefix of its arrays and of the head's.
 ENCODING = "adapter"
 _FORMAT_1_SCHEMES = {None, "io", "iob1", "bio", "bioes", "bilou", "bmes"}
-_CENTERED = re.compile(r'["|]centered["|]')  # A step of templates that format 1 lacks.
+# What features have that format 1 lacks: a step of templates, and values for missing numbers.
+_LATER_FEATURES = re.compile(r"""["|]centered["|]|'typical':""")
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -44,7 +45,7 @@ class Description(msgspec.Struct, frozen=True):
     def format(self) -> int:
         """The earliest model format that can hold it."""
         schemes = {self.data_scheme, self.options.get("scheme")}
-        if self.kind == "bidirectional" or _CENTERED.search(str(self.encoding)):
+        if self.kind == "bidirectional" or _LATER_FEATURES.search(str(self.encoding)):
             return 2
         return 1 if self.options.keys() <= FORMAT_1_OPTIONS and schemes <= _FORMAT_1_SCHEMES else 2
 

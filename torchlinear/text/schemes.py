@@ -114,7 +114,7 @@ def _match(label: str) -> re.Match[str] | None:
     return next(filter(None, (form.fullmatch(label) for form in _LABELS)), None) if isinstance(label, str) else None
 
 
-def _used_by(scheme: str) -> set[str]:
+def prefixes_of(scheme: str) -> set[str]:
     return {*_PREFIXES[scheme], *{"iob1": "B", "ioe1": "E"}.get(scheme, "")}
 
 
@@ -127,7 +127,7 @@ def labels_of_type(label: str, scheme: str) -> list[str]:
     """Every label that the scheme has for the type of this one, spelt as it is. O or a plain label is alone."""
     if (split_label(label) or "O")[0] == "O":
         return [label]
-    return [_with_prefix(label, prefix) for prefix in sorted(_used_by(scheme))]
+    return [_with_prefix(label, prefix) for prefix in sorted(prefixes_of(scheme))]
 
 
 def spelled_spans(labels: Sequence[str], *, ignore_plain: bool = False) -> dict[Span, Spelling]:
@@ -269,7 +269,9 @@ class SpanCounts:
 
     def fit(self, scheme: str) -> bool:
         """Whether these are span labels, and the scheme has all their prefixes."""
-        return not self.are_plain() and all(set(spelling.prefixes) <= _used_by(scheme) for spelling in self.spellings)
+        return not self.are_plain() and all(
+            set(spelling.prefixes) <= prefixes_of(scheme) for spelling in self.spellings
+        )
 
     def plain_error(self, cause: str) -> InputError:
         """An error that points to the first plain label, and says `cause` of it."""
@@ -306,7 +308,7 @@ def allowed_transitions(label_names: Sequence[str], scheme: str, *, ignore_plain
     scheme = scheme_name(scheme)
     if isinstance(label_names, str):
         raise TypeError(f"label_names must be a list of labels, got the string {label_names[:40]!r}")
-    known = _used_by(scheme) | {"O"}
+    known = prefixes_of(scheme) | {"O"}
     parts = []
     for label in label_names:
         split = split_label(label) or (("O", "") if ignore_plain else None)
@@ -328,4 +330,21 @@ def allowed_transitions(label_names: Sequence[str], scheme: str, *, ignore_plain
         continues = np.isin(prefixes, [] if scheme == "io" else list(_CONTINUES))
         may_end = ~is_open | (scheme in ("io", "bio"))
         allowed = np.where(continues, is_open & same_type, may_end)
+    if not ignore_plain:
+        _check_reachable(label_names, allowed, scheme)
     return np.ascontiguousarray(allowed, np.bool_)
+
+
+def _check_reachable(label_names: Sequence[str], allowed: NDArray[np.bool_], scheme: str) -> None:
+    """Refuse labels of which no entity can be made, as BIO labels are under bioes, and point out any that is idle."""
+    on_a_path = np.ones(len(allowed), bool)
+    for steps in allowed, allowed.T:
+        reached = np.arange(len(allowed)) == len(allowed) - 1
+        while (more := steps[reached].any(0) & ~reached).any():
+            reached |= more
+        on_a_path &= reached
+    if idle := [label for label, is_used in zip(label_names, on_a_path) if not is_used]:
+        cause = f"under the scheme {scheme}, no legal path has the labels {quote(idle)}"
+        if len(idle) == sum(split_label(label) != ("O", "") for label in label_names):
+            raise ValueError(f"{cause}, so no entity could be found; name the scheme that the labels are written in")
+        notify(f"{cause}, so they will never be predicted")

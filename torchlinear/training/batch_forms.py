@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from torchlinear.kernels.rows import IGNORE
 from torchlinear.models.base import ChainModel
-from torchlinear.models.calling import signature_of
+from torchlinear.models.calling import signature_of, up_to_last
 from torchlinear.models.encoders import takes_mask
 from torchlinear.models.log_linear import LogLinear
 from torchlinear.training.batches import WRAP_IT, Batch, has_loss_method, named
@@ -32,7 +32,7 @@ def as_batch(item: object, model: nn.Module) -> Batch:
         return replace(batch, for_classifier=True)
     if batch.mask is None and isinstance(model, ChainModel) and takes_mask(model.encoder) and batch.labels.dim() > 1:
         # The padding is then the -100 after a sequence's last label.
-        return replace(batch, mask=batch.live().flip(1).cumsum(1).flip(1) > 0)
+        return replace(batch, mask=up_to_last(batch.live()))
     lengths = batch.mask
     if isinstance(lengths, list | tuple) and all(isinstance(length, int) for length in lengths):
         lengths = torch.tensor(lengths)

@@ -25,7 +25,7 @@ class Penalty:
     ) -> "Penalty":
         """Cover the parameters whose names match `patterns`, or all but the biases."""
         if patterns is None:
-            return cls(l1, l2, {name: value for name, value in parameters.items() if not _is_bias(name)})
+            return cls(l1, l2, {name: value for name, value in parameters.items() if not is_bias(name)})
         chosen: set[str] = set()
         for pattern in patterns:
             matches = {name for name in parameters if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")}
@@ -49,6 +49,6 @@ class Penalty:
         return self.l1 * size.sum() + self.l2 * size.square().sum()
 
 
-def _is_bias(name: str) -> bool:
-    # Recurrent layers call theirs bias_ih_l0 and the like.
+def is_bias(name: str) -> bool:
+    """Whether a parameter is a bias. Recurrent layers call theirs bias_ih_l0 and the like."""
     return name.endswith("bias") or name.rpartition(".")[2].startswith("bias_")

@@ -104,7 +104,7 @@ def test_another_unit_is_taken_only_on_evidence_and_with_a_notice(tmp_path, reco
 
 
 def test_offsets_that_fit_no_unit_are_kept_with_a_notice(tmp_path):
-    with pytest.warns(UserWarning, match="most entities start or end inside a word.*line 1"):
+    with pytest.warns(UserWarning, match="half the entities or more start or end inside a word.*line 1"):
         [document] = read_documents(lines(tmp_path, {"text": "<b>Ada</b> ran", "label": [[0, 4, "PER"]]}))
     assert document.entities[0].text == "<b>A"
 
@@ -281,3 +281,19 @@ def test_no_span_of_label_studio_is_dropped_in_silence(tmp_path):
     with pytest.warns(UserWarning, match="results for a span that give no labels.*: 1 .*line 1"):
         found = read_documents(lines(tmp_path, {"data": {"text": "Ada ran"}, "annotations": [{"result": results}]}))
     assert found == [Document("Ada ran", [(0, 3, "PER")])]
+
+
+def test_a_unit_that_one_document_shows_settles_the_doubt_of_later_ones(tmp_path):
+    clear = {"text": "😀 Tom met Ann", "label": [[2, 5, "X"], [10, 13, "X"]]}
+    doubtful = {"text": "😀我在北京住了", "label": [[3, 5, "LOC"]]}
+    with pytest.warns(UserWarning, match="fit only as code points, and are read so: 2"):
+        assert read_documents(lines(tmp_path, clear, doubtful))[1].entities[0].text == "北京"
+    with pytest.warns(UserWarning, match="read as UTF-16 units, but would also fit as code points: 1"):
+        assert read_documents(lines(tmp_path, doubtful))[0].entities[0].text == "在北"
+
+
+def test_a_task_keeps_its_id_and_an_answer_may_have_capitals(tmp_path):
+    task = {"id": 7, "data": {"text": TEXT}, "annotations": [answer()]}
+    with pytest.warns(UserWarning, match="rejected or skipped"):
+        [document] = read_documents(lines(tmp_path, task, {"text": TEXT, "spans": spans(), "answer": "Reject"}))
+    assert document.data == {"task_id": 7}

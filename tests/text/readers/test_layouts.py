@@ -252,3 +252,8 @@ def test_lists_of_span_labels_are_never_a_classifiers_labels():
 def test_sentences_that_nothing_parts_get_a_notice():
     with pytest.warns(ReadingNotice, match="several full stops and no blank line"):
         assert len(pairs_of(table([row[1:] for row in token_rows(NAMES)], " "))) == 1
+
+
+def test_a_new_document_starts_a_sentence_though_the_number_is_the_same():
+    text = "doc_id,sent_id,word,tag\n1,1,Tom,B-PER\n1,1,ran,O\n2,1,Ann,B-PER\n2,1,sat,O\n2,2,Bob,B-PER\n2,2,left,O\n"
+    assert [words for words, _ in pairs_of(text, "data.csv")] == [["Tom", "ran"], ["Ann", "sat"], ["Bob", "left"]]

@@ -38,6 +38,7 @@ class SparseEncoding(FeatureEncoding):
     def __init__(self, options: Options, code: LabelCode, lexicon: Lexicon) -> None:
         super().__init__(options, code, lexicon)
         self.linears: dict[str, SparseLinear] = {}
+        self.featurizer.fills_gaps = not options.sequences
         if options.label_parts and self.sees_previous_label:
             raise ValueError("label_parts cannot go with features of the previous label; pass label_parts=False")
 

@@ -123,9 +123,10 @@ class SumEncoding(Encoding):
         with_features = "features" in stored.description.encoding
         self.options = self.options.replace(features="auto" if with_features else NO_FEATURES)
         self._terms = self._new_terms(with_features=with_features)
+        for_features = functions[:-1] if self.options.encoder == MODULE else functions  # The module comes last.
         for term in self._terms:
             term.options = self.options
-            term.restore(stored, functions)
+            term.restore(stored, functions if isinstance(term, ModuleEncoding) else for_features)
             self.options = term.options
 
     def _new_terms(self, *, with_features: bool) -> list[Encoding]:

@@ -28,7 +28,7 @@ def read_pair(path: Path, encoding: str | None, notes: Notes) -> Document:
     if (text_path := beside(path, ".txt")) is None:
         raise InputError(f"its text, {path.stem}.txt, is not beside it", origin=Origin(str(path)))
     text = "".join(TextFile(text_path, encoding=encoding).pieces())
-    entities = units.place(text, list(_annotations(TextFile(path, encoding=encoding))), _UNITS, notes)
+    entities = units.place(text, list(_annotations(TextFile(path, encoding=encoding))), _UNITS, notes, set())
     rejoined = [_rejoined(text, entity) for entity in entities]
     return Document(text, rejoined, data={"file": text_path.name}, origin=Origin(str(path)))
 

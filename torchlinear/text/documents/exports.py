@@ -70,7 +70,7 @@ def parse(record: object, origin: Origin, notes: Notes | None) -> Export:
         return _task(fields, origin, notes)
     lists = _entity_lists(fields)
     text_key = _text_key(fields, origin, guess="annotation_id" in fields)
-    answer = fields.get("answer") if fields.get("answer") in _PRODIGY_ANSWERS else None
+    answer = _answer(fields)
     dropped = {text_key, *lists, *(("answer", "_task_hash") if answer else ())}
     export = Export(fields[text_key], {key: value for key, value in fields.items() if key not in dropped})
     if notes is None:
@@ -91,6 +91,11 @@ def parse(record: object, origin: Origin, notes: Notes | None) -> Export:
         )
     annotations = [found for items in lists.values() for item in items for found in _annotations(item, origin)]
     return export._replace(annotations=annotations, units=next(iter(tools.values()), _PYTHON))
+
+
+def _answer(fields: dict[str, Any]) -> str | None:
+    answer = str(fields.get("answer")).strip().lower()
+    return answer if answer in _PRODIGY_ANSWERS else None
 
 
 def _as_object(record: object) -> dict[str, Any] | None:
@@ -136,7 +141,7 @@ def _annotations(item: object, origin: Origin) -> Iterator[Annotation]:
     """The annotations of one item of a list of entities: none if it was rejected, several if it has several types."""
     fields = dict(zip(("start", "end", "label"), item)) if isinstance(item, list) and len(item) >= 3 else item
     if isinstance(fields, dict):
-        if fields.get("answer") in ("reject", "ignore"):
+        if _answer(fields) in ("reject", "ignore"):
             return
         whole = [fields.get("start", fields.get("start_offset")), fields.get("end", fields.get("end_offset"))]
         parts = fields.get("parts") or [whole]
@@ -170,6 +175,8 @@ def _is_task(fields: dict[str, Any]) -> bool:
 def _task(task: dict[str, Any], origin: Origin, notes: Notes | None) -> Export:
     text_key = _text_key(task["data"], origin, guess=True)
     data = {key: value for key, value in task["data"].items() if key != text_key}
+    if "id" in task:
+        data.setdefault("task_id", task["id"])
     export = Export(task["data"][text_key], data, units=_LABEL_STUDIO)
     if notes is None:
         return export

@@ -111,7 +111,7 @@ def _annotation_file(path: Path) -> Path | None:
 def _exported(file: TextFile, notes: Notes) -> Iterator[Document]:
     """A model's predictions are not gold. They are read only from a file with nothing else, as `annotate` writes."""
     predicted: list[Document] = []
-    has_answers = False
+    has_answers, shown = False, set[units.Unit]()
     for line, record in json_records(file):
         origin = Origin(file.name, line)
         export = exports.parse(record, origin, notes)
@@ -119,7 +119,7 @@ def _exported(file: TextFile, notes: Notes) -> Iterator[Document]:
         if export.left_out:
             notes.add(export.left_out, origin)
             continue
-        entities = units.place(export.text, export.annotations, export.units, notes)
+        entities = units.place(export.text, export.annotations, export.units, notes, shown)
         document = Document(export.text, entities, data=export.data, origin=origin)
         if export.predicted:
             predicted.append(document)

@@ -58,41 +58,42 @@ def utf16_offsets(text: str) -> Callable[[int], int]:
     return lambda offset: offset + bisect_left(wide, offset)
 
 
-def place(text: str, annotations: Sequence[Annotation], units: Sequence[Unit], notes: Notes) -> list[Mention]:
-    """The entities of one document in code points. `units` are those that its tool may use, the usual one first."""
+def place(
+    text: str, annotations: Sequence[Annotation], units: Sequence[Unit], notes: Notes, shown: set[Unit]
+) -> list[Mention]:
+    """The entities of one document in code points.
+
+    Args:
+        units: those that its tool may use, the usual one first.
+        shown: those that the file's documents have shown to be right, which settle a doubt. It is added to.
+    """
     if not annotations:
         return []
     usual, *others = units
     others += [unit._replace(name=f"{unit.name}, with accents composed", composed=True) for unit in units]
     others = [unit for unit in others if _differences(text, unit) != _differences(text, usual)]
-    is_quoted = all(annotation.quoted is not None for annotation in annotations)
-    try:
-        found = _placed(text, annotations, usual)
-    except InputError:
-        if instead := _in_another_unit(text, annotations, others, is_quoted, notes):
-            return instead
-        raise
+    is_quoted, origin = all(annotation.quoted is not None for annotation in annotations), annotations[0].origin
+    readings = {}
+    for unit in [usual, *others] if others else ():
+        with contextlib.suppress(InputError):
+            readings[unit] = _placed(text, annotations, unit)
+    fitting = {unit: found for unit, found in readings.items() if is_quoted or _fit_words(text, found)}
+    unit = next((unit for unit in fitting if unit in shown and not is_quoted), next(iter(fitting), usual))
+    found = readings[unit] if unit in readings else _placed(text, annotations, unit)
+    if unit != usual and found != readings.get(usual):
+        notes.add(f"documents whose offsets fit only as {unit.name}, and are read so", origin)
     if is_quoted:
         return found
-    if others and not _fit_words(text, found):
-        found = _in_another_unit(text, annotations, others, is_quoted, notes) or found
+    if rival := next((other for other in fitting if fitting[other] != found), None):
+        if unit not in shown:
+            notes.add(f"documents whose offsets are read as {unit.name}, but would also fit as {rival.name}", origin)
+    elif fitting and any(readings.get(other) != found for other in (usual, *others)):
+        shown.update(fitting)
     cutting = sum(any(edge and _IN_WORD.match(text, edge - 1) for edge in entity[:2]) for entity in found)
-    if cutting > len(found) / 2:
-        what = "documents where most entities start or end inside a word, as if the text was changed afterwards"
-        notes.add(what, annotations[0].origin)
+    if 2 * cutting >= len(found):
+        what = "documents where half the entities or more start or end inside a word, as if the text was changed"
+        notes.add(what, origin)
     return found
-
-
-def _in_another_unit(
-    text: str, annotations: Sequence[Annotation], units: Sequence[Unit], is_quoted: bool, notes: Notes
-) -> list[Mention] | None:
-    for unit in units:
-        with contextlib.suppress(InputError):
-            found = _placed(text, annotations, unit)
-            if is_quoted or _fit_words(text, found):
-                notes.add(f"documents whose offsets fit only as {unit.name}, and are read so", annotations[0].origin)
-                return found
-    return None
 
 
 def _differences(text: str, unit: Unit) -> tuple[bool, bool, bool, int]:

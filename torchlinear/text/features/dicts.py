@@ -15,6 +15,9 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
+import msgspec
+import numpy as np
+
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.features import flattening
 from torchlinear.text.features.rows import Rows
@@ -24,6 +27,7 @@ from torchlinear.text.features.tokens import Tokens, compose
 from torchlinear.text.features.vocabulary import Vocabulary
 
 _PROBE_SAMPLE, _PROBE_TOKENS, _PROBE_CHARACTERS = 1000, 40, 200
+_MISSING = "missing"  # What the readers of tables give for a number that is not there.
 
 
 class DictSource(Source):
@@ -52,6 +56,8 @@ class Dicts(DictSource):
         normalize: give composed and decomposed accents the same attribute. CRFsuite does not.
     """
 
+    _typical: Mapping[str, float] = {}  # By key, the value that stands in for a missing number.
+
     def __init__(self, *, skip: Iterable[str] = (), normalize: bool = True) -> None:
         self.skip = frozenset([skip] if isinstance(skip, str) else skip)
         if not all(isinstance(key, str) for key in self.skip):
@@ -60,23 +66,46 @@ class Dicts(DictSource):
 
     def dicts(self, chunk: Tokens) -> list[Any]:
         """The tokens themselves."""
-        if not self.skip:
+        if not (self.skip or self._typical):
             return chunk.tokens
-        return [
-            {key: value for key, value in token.items() if key not in self.skip}
-            if isinstance(token, Mapping)
-            else token
-            for token in chunk.tokens
-        ]
+        return [self._edited(token) if isinstance(token, Mapping) else token for token in chunk.tokens]
+
+    def _edited(self, token: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in token.items() if key not in self.skip}
+        for key, value in self._typical.items():
+            if _is_missing(kept.get(key)):
+                kept |= {key: value, f"{key}:{_MISSING}": 1.0}
+        return kept
+
+    def with_typical_numbers(self, chunk: Tokens) -> "Dicts":
+        """A copy in which a missing number is its column's mean in `chunk`, where 0 lies far outside the column.
+
+        The attribute `time:missing` could undo a Unix time of 0 only with a weight that no penalty allows.
+        """
+        examples = [token for token in chunk.tokens if isinstance(token, Mapping)]
+        examples = examples[:: 1 + len(examples) // _PROBE_SAMPLE]
+        typical = {}
+        for key in examples[0] if examples else ():
+            numbers: list[Any] = [each.get(key) for each in examples if not _is_missing(each.get(key))]
+            if isinstance(key, str) and numbers and all(map(_is_number, numbers)):
+                mean, spread = np.mean(numbers, dtype=float), np.std(numbers, dtype=float)
+                if 0 < 3 * spread < abs(mean):
+                    typical[key] = float(mean)
+        filling = copy.copy(self)
+        filling._typical = typical
+        return filling
 
     def state(self) -> dict[str, Any]:
         """The options."""
-        return {"skip": Strings.pack(sorted(self.skip)), "normalize": self.normalize}
+        typical = {"typical": list(map(list, self._typical.items()))} if self._typical else {}
+        return {"skip": Strings.pack(sorted(self.skip)), "normalize": self.normalize, **typical}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Dicts":
         """The source whose `state` this is."""
-        return cls(skip=stored(state, "skip", Strings).unpack(), normalize=stored(state, "normalize", bool))
+        source = cls(skip=stored(state, "skip", Strings).unpack(), normalize=stored(state, "normalize", bool))
+        source._typical = dict(msgspec.convert(state.get("typical", []), list[tuple[str, float]]))
+        return source
 
 
 class Function(DictSource):
@@ -157,6 +186,14 @@ class Function(DictSource):
         return zlib.crc32(
             ascii([sorted(entries[first:end]) for first, end in pairwise(found.offsets.tolist())]).encode()
         )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating) and bool(-1e38 < value < 1e38)
+
+
+def _is_missing(value: object) -> bool:
+    return isinstance(value, str) and value == _MISSING
 
 
 def _composed(token: Any) -> Any:

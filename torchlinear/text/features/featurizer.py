@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.features import storage
-from torchlinear.text.features.dicts import DictSource, Function
+from torchlinear.text.features.dicts import Dicts, DictSource, Function
 from torchlinear.text.features.finding import TemplateFinder
 from torchlinear.text.features.gazetteer import Gazetteer
 from torchlinear.text.features.numbering import Hashing, Numbering
@@ -46,6 +46,7 @@ class Featurizer:
         hash_size: keep no vocabulary, and hash names to this many ids.
     """
 
+    fills_gaps = False  # Whether to learn `Dicts.with_typical_numbers`. Only a linear classifier has a use for them.
     _matched: frozenset[str] = frozenset()  # The names of the gazetteers that have matched in training.
     _finders: list[list[_Finder | None]] | None = None  # Made at the first `transform`, and never pickled.
 
@@ -135,8 +136,8 @@ class Featurizer:
         return self.needs_usage or self._earlier_usage() is not None
 
     def untrained_sources(self) -> list[Source | Recipe]:
-        """`sources`, without what templates have learnt about words."""
-        return [Template(s.text, rare_below=s.rare_below) if isinstance(s, Template) else s for s in self._given]
+        """`sources`, without what they have learnt from data."""
+        return list(map(_untrained, self._given))
 
     def count_usage(
         self,
@@ -295,6 +296,8 @@ class Featurizer:
         sources = _flat(source.sources(chunk) if isinstance(source, Recipe) else [source] for source in self._given)
         self._given = [self._informed(source) if isinstance(source, Template) else source for source in sources]
         self._given = [each.with_probe(chunk) if isinstance(each, Function) else each for each in self._given]
+        if self.fills_gaps and not self._fitted:
+            self._given = [each.with_typical_numbers(chunk) if type(each) is Dicts else each for each in self._given]
         self._expanded = True
         self.word_counts, self._usage = Counter(), None
 
@@ -349,6 +352,12 @@ def _finder(source: Source, numbering: Numbering | Hashing, paired: bool) -> _Fi
         return attributes.rows.renumbered(numbering.find(attributes.names), len(numbering))
 
     return find_by_name
+
+
+def _untrained(source: Source | Recipe) -> Source | Recipe:
+    if type(source) is Dicts:
+        return Dicts(skip=source.skip, normalize=source.normalize)
+    return Template(source.text, rare_below=source.rare_below) if isinstance(source, Template) else source
 
 
 def _numbering(names: Strings) -> Numbering:

@@ -165,7 +165,7 @@ class Tags(LabelCode):
         if not pin:
             raise InputError("the pin allows no label")
         if unknown := [label for label in pin if label not in self.labels]:
-            raise InputError(f"the pin {quote(unknown[0])} is not a label of this model")
+            raise InputError(f"the pin {quote(unknown[0])} is not a label of this model: {quote(list(self.labels))}")
         return self._states_written_as(set(pin))
 
     def _states_written_as(self, labels: set[str]) -> NDArray[np.bool_]:
@@ -196,8 +196,5 @@ def _token_span(start: int, end: int, kind: str) -> TokenSpan:
 
 def in_scheme(labels: Iterable[str], scheme: str) -> bool:
     """Whether the scheme has all these labels."""
-    try:
-        schemes.allowed_transitions(list(labels), scheme)
-    except ValueError:
-        return False
-    return True
+    known = schemes.prefixes_of(scheme) | {"O"}
+    return all((split := schemes.split_label(label)) is not None and split[0] in known for label in labels)

@@ -3,6 +3,7 @@
 The first lines settle the separator and the number of columns. Every later line must agree, or be a comment.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
@@ -16,6 +17,7 @@ from torchlinear.text.readers.corpus import (
     Schema,
     cell_text,
     check_length,
+    fold_name,
     paragraphs,
     unguard_formula,
 )
@@ -24,6 +26,9 @@ from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.sample import CONLLU_ID, Sample
 
 _Cells = tuple[Sequence[int], Sequence[Sequence[str]]]  # Which lines of a sentence hold tokens, and their columns.
+_DOCUMENT_NAME = re.compile(
+    r"(?:doc|document|file|article|text|par|para|paragraph)_?(?:#|id|idx|index|no|nr|num|number|name)|doc|document|file"
+)
 _OPENS_DOCUMENT = (DOCUMENT_START, "# newdoc", "#newdoc")
 
 
@@ -128,15 +133,17 @@ class ColumnCorpus(Corpus):
             yield start + first, lines[first:]
 
     def _runs(self, column: int) -> Iterator[tuple[int, list[str]]]:
-        """The same, where only a new value in `column` starts a sentence."""
-        start, lines, previous = 1, list[str](), ""
+        """The same, where only a new value in `column`, or in one that names the document, starts a sentence."""
+        names = self.schema.names[: self._grid.width]
+        watched = [column, *(at for at, name in enumerate(names) if _DOCUMENT_NAME.fullmatch(fold_name(name)))]
+        start, lines, previous = 1, list[str](), [""] * len(watched)
         for number, line in enumerate(self.file, 1):
             cells = self._grid.split(line)
-            value = cells[column] if len(cells) == self._grid.width and any(cells) else previous
-            if lines and value not in ("", previous):
+            values = [cells[at] for at in watched] if len(cells) == self._grid.width and any(cells) else previous
+            if lines and any(value not in ("", before) for value, before in zip(values, previous)):
                 yield start, lines
                 start, lines = number, []
-            previous = value
+            previous = values
             lines.append(line)
             check_length(self.file, start, len(lines))
         if lines:

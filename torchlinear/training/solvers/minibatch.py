@@ -26,7 +26,7 @@ from torchlinear.training.solvers.base import Step, SteppingSolver
 from torchlinear.training.solvers.batch_loss import batch_loss
 from torchlinear.training.solvers.cumulative_l1 import CumulativeL1
 from torchlinear.training.solvers.options import whole
-from torchlinear.training.solvers.step_figures import StepFigures
+from torchlinear.training.solvers.step_figures import StepFigures, named_rates
 from torchlinear.training.stream import BatchStream, Numbered
 
 __all__ = ["MiniBatch"]
@@ -285,7 +285,7 @@ class MiniBatch(SteppingSolver):
     def epoch_so_far(self) -> Step:
         self._check()
         epoch, penalty = self._figures.epoch, self.objective.penalty.value()
-        extra = {"learning_rate": float(self.optimizer.param_groups[0]["lr"])}
+        extra = named_rates([group["lr"] for group in self.optimizer.param_groups])
         return Step(epoch.nll + penalty, epoch.nll, penalty, epoch.mean_norm, running=True, extra=extra)
 
     @property

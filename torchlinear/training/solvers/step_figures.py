@@ -65,9 +65,7 @@ class StepFigures:
         recent, self.recent = self.recent, Sums()
         if not recent.tokens:
             return {}
-        rates = {f"learning_rate_{group}" if group else "learning_rate": rate for group, rate in enumerate(self.rates)}
-        figures = {"loss": recent.nll / recent.tokens, "gradient_norm": recent.mean_norm}
-        return figures | {name: float(rate) for name, rate in rates.items()}
+        return {"loss": recent.nll / recent.tokens, "gradient_norm": recent.mean_norm} | named_rates(self.rates)
 
     def state_dict(self) -> dict[str, Any]:
         """The sums, for a checkpoint."""
@@ -76,3 +74,8 @@ class StepFigures:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from what `state_dict` gave."""
         self.epoch, self.recent, self.rates = Sums(**state["epoch"]), Sums(**state["recent"]), state["rates"]
+
+
+def named_rates(rates: list[float | Tensor]) -> dict[str, float]:
+    """The learning rate of each parameter group, under its name in the logs."""
+    return {f"learning_rate_{group}" if group else "learning_rate": float(rate) for group, rate in enumerate(rates)}
