@@ -109,7 +109,7 @@ class JsonCorpus(Corpus):
             if asked is not None:
                 return find_column(self.file, asked, len(names), names)
             found = [key for key in others if fold_name(key) in usual] or others
-            if not found:
+            if lists and not found:
                 raise self.file.error(1, f"expected a list of words and one of labels, found only {quote(lists)}")
             if len(found) != 1:
                 raise self.file.error(
