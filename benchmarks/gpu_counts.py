@@ -84,8 +84,8 @@ def sweep_steps(num_labels: int, paired: bool) -> list[Step]:
     calls = kernel_calls("loss", num_labels, paired=paired)[1]
     kernel, _, _, constants, warps = next(call for call in calls if call[0].name == "sweep_chunks")
     binary = kernel.compile(torch.float32, constants, warps, GPUTarget("cuda", 90, 32))
-    # Of this kernel's loops, only the sweeps store anything.
-    bodies = [body for body in loops(binary) if any("STG" in line for line in body)]
+    # Of this kernel's loops that store anything, the sweeps are the first two.
+    bodies = [body for body in loops(binary) if any("STG" in line for line in body)][:2]
     return [Step(len(body), *(sum(word in line for line in body) for word in ("SHFL", "BAR."))) for body in bodies]
 
 
