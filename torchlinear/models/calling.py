@@ -94,6 +94,8 @@ def is_packed(inputs: object) -> bool:
 
 def call_encoder(encoder: nn.Module | None, inputs: Any) -> Tensor:
     """Return the encoder's scores, padded. With no encoder the inputs are the scores."""
+    if encoder is None and isinstance(inputs, Tensor):
+        return inputs
     mask = None
     if isinstance(inputs, Masked):
         inputs, mask = inputs.inputs, inputs.mask

@@ -92,6 +92,8 @@ def takes_mask(encoder: nn.Module | None) -> bool:
 
 def with_mask(encoder: nn.Module | None, inputs: Any, mask: object) -> Any:
     """Return the inputs for `Model.encode`: with the mask [B,T], if the encoder takes one or they are packed."""
+    if encoder is None and isinstance(inputs, Tensor):
+        return inputs
     if isinstance(inputs, Masked) or not (mask is None or isinstance(mask, Tensor)):
         return inputs
     if isinstance(encoder, Sum):

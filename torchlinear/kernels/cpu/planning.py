@@ -42,7 +42,7 @@ def try_lockstep(way: Lockstep, batch: Batch, rival: float, parts: int, values: 
     (size, previous, labels), dtype = batch.scores.shape, batch.scores.dtype
     count, states, lanes = len(values), graph.count_states(batch), LINE_BYTES // dtype.itemsize
     least = way.state_cost * states + way.label_cost * labels
-    if previous > 1 or rival * size < 2 * _OVERHEAD or least >= rival * min(count, lanes):
+    if previous > 1 or rival * size < 5 * _OVERHEAD or least >= rival * min(count, lanes):
         return False
     table, steps = np.empty((2, count), np.int64), np.empty(-(-count // lanes) + 1, np.int64)
     count, tokens, room, longest, total = _sort(batch, values, lanes, table, steps)
