@@ -114,7 +114,7 @@ def second_order_crf(quick):
     ours = per_iteration()
     with mock.patch.object(planning, "_OVERHEAD", math.inf):
         theirs = per_iteration()
-    what = "second-order CRF on EWT XPOS, processor time of an iteration, against sweeping one sentence at a time"
+    what = "second-order CRF on EWT XPOS, processor time of an early iteration, against one sentence at a time"
     yield _speedup(what, ours, theirs, 3)
 
 
