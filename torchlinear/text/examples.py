@@ -7,6 +7,7 @@ from torchlinear.text.errors import Origin
 
 UNTYPED = "span"  # The type of an entity whose labels have none.
 SEPARATOR = "|"  # Between the layers, or the parts, of one label.
+MISSING_NUMBER = "missing"  # What an example has for a number that its table lacks.
 KEYED_COLUMNS = ("feats", "misc")  # The columns of CoNLL-U whose cells are like Case=Nom|Number=Sing.
 
 Parts = tuple[tuple[int, int], ...]  # The (start, end) of each part of an entity, in order and not touching.

@@ -114,8 +114,13 @@ def _match(label: str) -> re.Match[str] | None:
     return next(filter(None, (form.fullmatch(label) for form in _LABELS)), None) if isinstance(label, str) else None
 
 
-def prefixes_of(scheme: str) -> set[str]:
+def _used_by(scheme: str) -> set[str]:
     return {*_PREFIXES[scheme], *{"iob1": "B", "ioe1": "E"}.get(scheme, "")}
+
+
+def has_label(scheme: str, label: str) -> bool:
+    """Whether the label is O, or has one of the scheme's prefixes."""
+    return (split := split_label(label)) is not None and split[0] in _used_by(scheme) | {"O"}
 
 
 def continues(label: str) -> bool:
@@ -127,7 +132,7 @@ def labels_of_type(label: str, scheme: str) -> list[str]:
     """Every label that the scheme has for the type of this one, spelt as it is. O or a plain label is alone."""
     if (split_label(label) or "O")[0] == "O":
         return [label]
-    return [_with_prefix(label, prefix) for prefix in sorted(prefixes_of(scheme))]
+    return [_with_prefix(label, prefix) for prefix in sorted(_used_by(scheme))]
 
 
 def spelled_spans(labels: Sequence[str], *, ignore_plain: bool = False) -> dict[Span, Spelling]:
@@ -269,9 +274,7 @@ class SpanCounts:
 
     def fit(self, scheme: str) -> bool:
         """Whether these are span labels, and the scheme has all their prefixes."""
-        return not self.are_plain() and all(
-            set(spelling.prefixes) <= prefixes_of(scheme) for spelling in self.spellings
-        )
+        return not self.are_plain() and all(set(spelling.prefixes) <= _used_by(scheme) for spelling in self.spellings)
 
     def plain_error(self, cause: str) -> InputError:
         """An error that points to the first plain label, and says `cause` of it."""
@@ -308,16 +311,15 @@ def allowed_transitions(label_names: Sequence[str], scheme: str, *, ignore_plain
     scheme = scheme_name(scheme)
     if isinstance(label_names, str):
         raise TypeError(f"label_names must be a list of labels, got the string {label_names[:40]!r}")
-    known = prefixes_of(scheme) | {"O"}
     parts = []
     for label in label_names:
-        split = split_label(label) or (("O", "") if ignore_plain else None)
-        if split is None or split[0] not in known:
+        split = split_label(label)
+        if not (has_label(scheme, label) or (ignore_plain and split is None)):
             raise ValueError(
                 f"the label {label!r} is not of the scheme {scheme}, whose labels are O and "
-                f"{', '.join(f'{prefix}-TYPE' for prefix in sorted(known - {'O'}))}"
+                f"{', '.join(f'{prefix}-TYPE' for prefix in sorted(_used_by(scheme)))}"
             )
-        parts.append(split)
+        parts.append(split or ("O", ""))
     # Start and stop behave as O does.
     prefixes, types = (np.array(column) for column in zip(*parts, ("O", "")))
     is_open = np.isin(prefixes, list(_LEAVES_OPEN))[:, None]

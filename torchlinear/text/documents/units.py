@@ -9,7 +9,7 @@ import contextlib
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import regex
@@ -37,6 +37,7 @@ CRLF_AS_ONE = Unit("code points, with CR LF as one", crlf_as_one=True)
 UTF16_CRLF_AS_ONE = Unit("UTF-16 units, with CR LF as one", utf16=True, crlf_as_one=True)
 AFTER_MARK = Unit("code points, with a byte-order mark before the text", first=1)
 
+_ONLY = "documents whose offsets fit only as {}, and are read so"
 _WIDE = re.compile("[\U00010000-\U0010ffff]")
 _COUNTED_OTHERWISE = regex.compile(r"\r\n|.[\p{M}\u1160-\u11ff]+|[\U00010000-\U0010ffff]")  # With Hangul's vowels.
 _IN_WORD = regex.compile(r"[\p{Lu}\p{Ll}][\p{Ll}\p{M}]")
@@ -72,28 +73,38 @@ def place(
     usual, *others = units
     others += [unit._replace(name=f"{unit.name}, with accents composed", composed=True) for unit in units]
     others = [unit for unit in others if _differences(text, unit) != _differences(text, usual)]
-    is_quoted, origin = all(annotation.quoted is not None for annotation in annotations), annotations[0].origin
-    readings = {}
-    for unit in [usual, *others] if others else ():
-        with contextlib.suppress(InputError):
-            readings[unit] = _placed(text, annotations, unit)
-    fitting = {unit: found for unit, found in readings.items() if is_quoted or _fit_words(text, found)}
-    unit = next((unit for unit in fitting if unit in shown and not is_quoted), next(iter(fitting), usual))
-    found = readings[unit] if unit in readings else _placed(text, annotations, unit)
-    if unit != usual and found != readings.get(usual):
-        notes.add(f"documents whose offsets fit only as {unit.name}, and are read so", origin)
-    if is_quoted:
+    readings = _readings(text, annotations, [usual, *others] if others else [])
+    origin = annotations[0].origin
+    if all(annotation.quoted is not None for annotation in annotations):
+        unit, found = next(readings, None) or (usual, _placed(text, annotations, usual))
+        if unit != usual:
+            notes.add(_ONLY.format(unit.name), origin)
         return found
+    placed = dict(readings)
+    fitting = _fitting_words(text, placed) if placed else {}
+    unit = next((unit for unit in fitting if unit in shown), next(iter(fitting), usual))
+    found = placed[unit] if unit in placed else _placed(text, annotations, unit)
+    if unit != usual and found != placed.get(usual):
+        notes.add(_ONLY.format(unit.name), origin)
     if rival := next((other for other in fitting if fitting[other] != found), None):
         if unit not in shown:
             notes.add(f"documents whose offsets are read as {unit.name}, but would also fit as {rival.name}", origin)
-    elif fitting and any(readings.get(other) != found for other in (usual, *others)):
+    elif fitting and any(placed.get(other) != found for other in (usual, *others)):
         shown.update(fitting)
     cutting = sum(any(edge and _IN_WORD.match(text, edge - 1) for edge in entity[:2]) for entity in found)
     if 2 * cutting >= len(found):
         what = "documents where half the entities or more start or end inside a word, as if the text was changed"
         notes.add(what, origin)
     return found
+
+
+def _readings(
+    text: str, annotations: Sequence[Annotation], units: Sequence[Unit]
+) -> Iterator[tuple[Unit, list[Mention]]]:
+    """The entities under each unit that puts them inside the text and on what they quote."""
+    for unit in units:
+        with contextlib.suppress(InputError):
+            yield unit, _placed(text, annotations, unit)
 
 
 def _differences(text: str, unit: Unit) -> tuple[bool, bool, bool, int]:
@@ -143,11 +154,12 @@ def _plain(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).replace("\\n", " ").split())
 
 
-def _fit_words(text: str, entities: Sequence[Mention]) -> bool:
-    """Whether every entity starts where a token does, and ends where one does or a space later."""
+def _fitting_words(text: str, readings: dict[Unit, list[Mention]]) -> dict[Unit, list[Mention]]:
+    """The readings in which every entity starts where a token does, and ends where one does or a space later."""
     offsets = [token for sentence in split(text) for token in sentence.offsets]
     starts, ends = {start for start, _ in offsets}, {end for _, end in offsets}
-    return all(
-        entity.start in starts and (entity.end in ends or (entity.end - 1 in ends and is_blank(entity.text[-1])))
-        for entity in entities
-    )
+
+    def fits(entity: Mention) -> bool:
+        return entity.start in starts and (entity.end in ends or (entity.end - 1 in ends and is_blank(entity.text[-1])))
+
+    return {unit: entities for unit, entities in readings.items() if all(map(fits, entities))}

@@ -19,6 +19,7 @@ import msgspec
 import numpy as np
 
 from torchlinear.text.errors import notify, quote
+from torchlinear.text.examples import MISSING_NUMBER
 from torchlinear.text.features import flattening
 from torchlinear.text.features.rows import Rows
 from torchlinear.text.features.source import Attributes, Source, stored
@@ -27,7 +28,6 @@ from torchlinear.text.features.tokens import Tokens, compose
 from torchlinear.text.features.vocabulary import Vocabulary
 
 _PROBE_SAMPLE, _PROBE_TOKENS, _PROBE_CHARACTERS = 1000, 40, 200
-_MISSING = "missing"  # What the readers of tables give for a number that is not there.
 
 
 class DictSource(Source):
@@ -74,7 +74,7 @@ class Dicts(DictSource):
         kept = {key: value for key, value in token.items() if key not in self.skip}
         for key, value in self._typical.items():
             if _is_missing(kept.get(key)):
-                kept |= {key: value, f"{key}:{_MISSING}": 1.0}
+                kept |= {key: value, f"{key}:{MISSING_NUMBER}": 1.0}
         return kept
 
     def with_typical_numbers(self, chunk: Tokens) -> "Dicts":
@@ -193,7 +193,7 @@ def _is_number(value: object) -> bool:
 
 
 def _is_missing(value: object) -> bool:
-    return isinstance(value, str) and value == _MISSING
+    return isinstance(value, str) and value == MISSING_NUMBER
 
 
 def _composed(token: Any) -> Any:

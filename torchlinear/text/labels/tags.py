@@ -1,6 +1,6 @@
 """The label code of a tagger that learns its labels as they are. N tokens, K names, S states, L labels."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import chain
 
@@ -154,7 +154,8 @@ class Tags(LabelCode):
             )
         # A model that already has plain labels keeps them plain.
         earlier = [name for name in self.names if name not in self._counts.plain]
-        return detected if detected is not None and in_scheme(earlier, detected) else None
+        fits = detected is not None and all(schemes.has_label(detected, label) for label in earlier)
+        return detected if fits else None
 
     def possible_names(self, label: str) -> Sequence[str]:
         """The names that a token with this label may have, whatever the labels beside it are."""
@@ -192,9 +193,3 @@ def place_of(span: TokenSpan, chunk: Chunk, index: int) -> str:
 def _token_span(start: int, end: int, kind: str) -> TokenSpan:
     """Labels that are only a prefix, as in word segmentation, have no type, and a document's entities need one."""
     return TokenSpan(((start, end),), kind or UNTYPED)
-
-
-def in_scheme(labels: Iterable[str], scheme: str) -> bool:
-    """Whether the scheme has all these labels."""
-    known = schemes.prefixes_of(scheme) | {"O"}
-    return all((split := schemes.split_label(label)) is not None and split[0] in known for label in labels)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torchlinear.text.errors import notify, quote
+from torchlinear.text.examples import MISSING_NUMBER
 from torchlinear.text.readers.corpus import Request, Schema, find_column, fold_name
 from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.numbers import MISSING, NOT_FINITE, parse_number, readings
@@ -99,7 +100,7 @@ def cell_value(cell: str, kind: str, mark: str | None) -> str | float | None:
     if kind == "categorical":
         return " ".join(cell.split()) or None
     # A missing number is an attribute of its own: leaving it out would claim that it is 0.
-    return "missing" if cell.casefold() in MISSING else parse_number(cell, mark)
+    return MISSING_NUMBER if cell.casefold() in MISSING else parse_number(cell, mark)
 
 
 def choose_fields(

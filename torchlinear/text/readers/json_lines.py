@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from torchlinear.text.errors import quote
-from torchlinear.text.examples import Example
+from torchlinear.text.examples import MISSING_NUMBER, Example
 from torchlinear.text.readers.corpus import (
     MAX_COLUMNS,
     MAX_SEQUENCE_LENGTH,
@@ -159,7 +159,7 @@ def _example(item: dict[str, Any], fields: dict[str, tuple[str, str]]) -> Any:
     for name in filter(fields.__contains__, item):
         (key, kind), value = fields[name], item[name]
         if kind == "numeric" and (value is None or (isinstance(value, str) and value.casefold() in MISSING)):
-            example[key] = "missing"
+            example[key] = MISSING_NUMBER
         elif kind == "numeric":
             try:
                 example[key] = parse_number(_scalar(value, name), "." if not isinstance(value, str) else None)

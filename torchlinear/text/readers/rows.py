@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from torchlinear.text.errors import InputError, InputTypeError, notify, quote
+from torchlinear.text.examples import MISSING_NUMBER
 from torchlinear.text.readers.corpus import Schema, fold_name
 from torchlinear.text.readers.fields import Profile, cell_value, column_kind, input_keys
 
@@ -109,7 +110,7 @@ class RowReader:
             return " ".join(map(str, cell)) if kind == "text" else cell
         elif kind == "numeric" and not isinstance(cell, str):
             return float(cell) if isinstance(cell, Number) else cell  # type: ignore[arg-type]
-        elif kind == "numeric" and cell == "missing":
+        elif kind == "numeric" and cell == MISSING_NUMBER:
             return cell
         elif isinstance(cell, bool) and self._schema.format == "jsonl":
             cell = str(cell).lower()
