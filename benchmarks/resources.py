@@ -1,5 +1,6 @@
 """Start-up time, compile time, peak memory and growth. Each is measured in a new process."""
 
+import compileall
 import json
 import os
 import statistics
@@ -137,6 +138,7 @@ def _tagging_peak(model, sentence):
 
 
 def serving(quick):
+    compileall.compile_dir(ROOT / "torchlinear", quiet=2)  # As pip does, and did for torch.
     with tempfile.TemporaryDirectory() as folder:
         sentence, program = Path(folder, "sentence.txt"), [sys.executable, "-m", "torchlinear"]
         for corpus in ["sample"] if quick else ["sample", "conll2002"]:

@@ -273,11 +273,12 @@ def _is_writable(folder: Path) -> bool:
 def _digest_sources(source: Path) -> str:
     """A hash of a module, of the modules beside it that it imports, directly or not, and of this one."""
     texts: dict[Path, bytes] = {}
-    pending = [source, Path(__file__)]
+    pending, beside = [source, Path(__file__)], set(os.listdir(source.parent))
     while pending:
         path = pending.pop()
         if path not in texts and path.is_file():
             texts[path] = path.read_bytes()
-            for statement in re.findall(rb"^(?:from|import) (?:[^(\n]*\([^)]*|.*)", texts[path], re.MULTILINE):
-                pending += [path.with_name(f"{word.decode()}.py") for word in re.findall(rb"\w+", statement)]
+            statements = re.findall(rb"\n(?:from|import) (?:[^(\n]*\([^)]*|.*)", b"\n" + texts[path])
+            names = {f"{word.decode()}.py" for word in re.findall(rb"\w+", b"".join(statements))}
+            pending += map(source.with_name, names & beside)
     return hashlib.sha256(b"".join(texts[path] for path in sorted(texts, key=lambda path: path.name))).hexdigest()
