@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.text.readers.reading import FILES, corpus_of, pairs_of
+from torchlinear.cli.sources import examples_of
 from torchlinear.text.readers import ReadingNotice, Schema, read
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchlinear.text.readers.ReadingNotice")
@@ -252,8 +253,113 @@ def test_lists_of_span_labels_are_never_a_classifiers_labels():
 def test_sentences_that_nothing_parts_get_a_notice():
     with pytest.warns(ReadingNotice, match="several full stops and no blank line"):
         assert len(pairs_of(table([row[1:] for row in token_rows(NAMES)], " "))) == 1
+    rows = [["sentence_id", "word", "tag"], *(["", *row[1:]] for row in token_rows(NAMES))]
+    with pytest.warns(ReadingNotice, match="several full stops and no blank line"):
+        assert len(pairs_of(table(rows), "a.csv")) == 1
 
 
 def test_a_new_document_starts_a_sentence_though_the_number_is_the_same():
     text = "doc_id,sent_id,word,tag\n1,1,Tom,B-PER\n1,1,ran,O\n2,1,Ann,B-PER\n2,1,sat,O\n2,2,Bob,B-PER\n2,2,left,O\n"
     assert [words for words, _ in pairs_of(text, "data.csv")] == [["Tom", "ran"], ["Ann", "sat"], ["Bob", "left"]]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize(
+    "header", ["tokens,tags", "id,tokens,pos_tags,chunk_tags", "word;pos", "sep=;\ntokens;tags", "tokens,tags\n,"]
+)
+def test_a_header_alone_is_an_empty_file(header, name):
+    with pytest.raises(ValueError, match="is empty"):
+        list(examples_of(corpus_of(header + "\n", name)))
+
+
+def test_a_lone_row_that_may_be_a_header_gets_a_notice():
+    with pytest.warns(ReadingNotice, match="line 1: its only row is taken as an example"):
+        assert corpus_of("petal,species\n", "a.csv").labels == ["species"]
+
+
+def test_a_first_row_whose_label_comes_again_is_no_header():
+    assert corpus_of("word,pos\ngood,pos\nbad,neg\n", "a.csv").labels == ["pos", "pos", "neg"]
+
+
+def test_sentence_numbers_and_words_name_a_header():
+    rows = [["sentence_id", "word", "NE"], *token_rows(TAGS)]
+    assert pairs_of(table(rows), "a.csv") == list(zip(WORDS, TAGS))
+    with pytest.raises(ValueError, match="cannot be both the label and an input"):
+        pairs_of(table(row[:2] for row in rows), "a.csv")
+
+
+TITLES = [[["Names"]], [["Our own names"], []], [["Names, 2024", "", ""], ["", "", ""], ["By", "Ann", ""]]]
+
+
+@pytest.mark.parametrize("title", TITLES)
+@pytest.mark.parametrize("labels", [NAMES, TAGS])
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
+@pytest.mark.parametrize("layout", ["numbered", "parted", "lists"])
+def test_a_title_above_sentences(title, labels, name, delimiter, layout):
+    rows = [["sentence_id", "word", "label"], *token_rows(labels)]
+    if layout == "parted":
+        rows = [line for row in rows for line in ([row, []] if row[1] == "." else [row])]
+    elif layout == "lists":
+        rows = [["id", "tokens", "tags"], *zip("abc", map(" ".join, WORDS), map(" ".join, labels))]
+    with pytest.warns(ReadingNotice, match=f"starts on line {len(title) + 1}; what is above is taken as a title"):
+        corpus = corpus_of(table(title + rows, delimiter), name)
+    assert list(corpus) == list(zip(WORDS, labels))
+    written, clean = tagged(corpus), tagged(corpus_of(table(rows, delimiter), name))
+    assert title[0][0] in written.splitlines()[0]
+    assert written.endswith(clean)
+
+
+def test_excels_separator_line_above_tokens():
+    rows = [["sentence_id", "word", "label"], *token_rows(TAGS)]
+    assert pairs_of("sep=;\n" + table(rows, ";"), "a.csv") == list(zip(WORDS, TAGS))
+
+
+def test_tokens_above_a_header_are_no_title():
+    assert corpus_of("Ana\tB-PER\n\nword\ttag\nOslo\tB-LOC\n").inputs[0] == ["Ana"]
+
+
+def test_a_title_with_no_header_below_it_is_named_as_the_cause():
+    with pytest.raises(ValueError, match=r"line 1: .*if this line is a title, remove it"):
+        pairs_of("Names\n" + table(token_rows(NAMES)), "a.csv", sentence_column=0)
+    with pytest.raises(ValueError, match="looks like the words of sentences"):
+        pairs_of("Names\n" + table(token_rows(TAGS)), "a.csv")
+
+
+def test_a_title_above_crfsuite_data_gets_a_notice():
+    with pytest.warns(ReadingNotice, match="line 1: 'Names' is taken as a token"):
+        pairs_of("Names\nB\tw=a\nO\tw=b\n")
+
+
+def test_spaced_span_labels_are_never_a_classifiers_labels():
+    with pytest.raises(ValueError, match="line 2: 1 tokens, but 2 labels"):
+        pairs_of("tokens,label\nAna,B-PER O\nWe left,O O\n", "a.csv")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("separator", "/_|")
+def test_tags_between_the_word_and_its_label_are_columns(separator):
+    text = "Tom/NNP/B-PER ate/VBD/O 1/2/CD/O\n//SYM/O ././O\n".replace("/", separator)
+    tokens = [[("Tom", "NNP"), ("ate", "VBD"), (f"1{separator}2", "CD")], [(separator, "SYM"), (".", ".")]]
+    assert pairs_of(text) == list(zip(tokens, [["B-PER", "O", "O"], ["O", "O"]]))
+    assert corpus_of(text, feature_columns=[]).inputs[0] == ["Tom", "ate", f"1{separator}2"]
+    with pytest.raises(ValueError, match=r"line 11: expected word.TAG.TAG, got 'Ann.O'"):
+        pairs_of(text * 5 + f"Ann{separator}O\n")
+
+
+@pytest.mark.parametrize("words", [["1/2", "3/4"], ["Tom/tom", "lives/live"], ["Tom/NNP", "lives"]])
+def test_doubtful_columns_stay_in_the_word_with_a_notice(words):
+    with pytest.warns(ReadingNotice, match=f"'{words[0]}' and many like it are each taken as one word"):
+        assert pairs_of(" ".join(f"{word}/X" for word in words)) == [(words, ["X", "X"])]
+
+
+def test_joined_columns_are_read_as_the_model_was_trained():
+    text, tokens = "Tom/NNP/B-PER lives/VBZ/O\n", [("Tom", "NNP"), ("lives", "VBZ")]
+    for trained in (text, "Tom NNP B-PER\nlives VBZ O\n"):
+        model = {"like": corpus_of(trained).schema, "sequences": True, "known_labels": ["B-PER", "O"]}
+        assert pairs_of(text, **model) == [(tokens, ["B-PER", "O"])]
+        assert corpus_of("Tom/NNP lives/VBZ\n", labelled=False, **model).inputs == [tokens]
+        assert tagged(corpus_of(text, labelled=False, **model)) == "Tom\tNNP\tB-PER\tX\nlives\tVBZ\tO\tX\n\n"
+        for labelled in (True, False):
+            with pytest.raises(ValueError, match="its tokens have 2 columns"):
+                corpus_of("Tom/B-PER lives/O\n", labelled=labelled, **model)
+    assert corpus_of(text, like=corpus_of("a/O b/O\n").schema, sequences=True).inputs == [["Tom", "lives"]]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torchlinear.text.errors import quote
+from torchlinear.text.errors import notify, quote
 from torchlinear.text.examples import Example
 from torchlinear.text.readers.corpus import Corpus, Request, Schema, cell_text, paragraphs
 from torchlinear.text.readers.lines import TextFile
@@ -45,6 +45,8 @@ class CrfsuiteCorpus(Corpus):
                 for field in filter(None, fields):
                     name, value = self._field(start + index, field) if ":" in field or "\\" in field else (field, 1.0)
                     token[name] = token.get(name, 0.0) + value
+                if not token and start + index == 1:
+                    notify(f"{self.file.name}, line 1: {quote(line)} is taken as a token; if it is a title, remove it")
                 tokens.append(token)
                 labels.append(_ESCAPE.sub(r"\1", label.strip()))
                 rows.append(index)

@@ -43,11 +43,12 @@ class ColumnCorpus(Corpus):
         sample = Sample(file, request, conllu=conllu)
         self.schema = joined.choose_joined_columns(sample, request) if sample.width else Schema("conll")
         self._grid, self._header, self._key_columns = sample.grid, sample.header, sample.key_columns
-        self._has_ids = sample.has_ids
+        self._has_ids, self._title_length, self._first_line = sample.has_ids, sample.title_length, sample.line
         self._last_cells = set(sample.cells(sample.grid.width - 1))
         # Where the first column numbers the tokens, no line that starts with "#" is a token.
         self._numbered = sample.has_ids or (0 not in self.schema.inputs and "".join(sample.cells(0)).isdecimal())
-        is_unbroken = request.labelled and self.schema.inputs and self.schema.sentence is None and count_runs(file) == 1
+        has_numbers = self.schema.sentence is not None and any(sample.cells(self.schema.sentence))
+        is_unbroken = request.labelled and self.schema.inputs and not has_numbers and count_runs(file) == 1
         if is_unbroken and sample.cells(self.schema.inputs[0])[:-1].count(".") > 1:
             notify(
                 f"{file.name}: the first lines have several full stops and no blank line, so they are read as one "
@@ -58,7 +59,8 @@ class ColumnCorpus(Corpus):
         inputs, gold = self.schema.inputs, self.schema.labels if self._labelled else ()
         position = step = 0  # Sentences are counted once a line has opened a document.
         for line, lines in self._paragraphs() if self.schema.sentence is None else self._runs(self.schema.sentence):
-            rows, columns = self._split_at_once(lines) or self._split_each_line(line, lines)
+            tidy = self._split_at_once(lines) if line > self._title_length else None
+            rows, columns = tidy or self._split_each_line(line, lines)
             if any(text.lstrip(" \t").startswith(_OPENS_DOCUMENT) for text in (lines[: rows[0]] if rows else lines)):
                 position, step = 0, 1
             if not rows:
@@ -67,9 +69,7 @@ class ColumnCorpus(Corpus):
             columns = [*columns, *(list(map(column.read, columns[column.source])) for column in self._key_columns)]
             for column, role in ((inputs[0], "word"), *((column, "label") for column in gold)):
                 if "" in columns[column]:
-                    row = rows[columns[column].index("")]
-                    remedy = "; if this line is a title, remove it" if line + row == 1 else ""
-                    raise self.file.error(line + row, f"the {role} (column {column}) is empty{remedy}")
+                    raise self._error(line + rows[columns[column].index("")], f"the {role} (column {column}) is empty")
             tokens = columns[inputs[0]] if len(inputs) == 1 else zip(*[columns[column] for column in inputs])
             labels = list(columns[gold[0]]) if gold else None
             if gold[1:]:
@@ -120,6 +120,10 @@ class ColumnCorpus(Corpus):
             line=record.line + count, lines=record.lines[count:], rows=[r - count for r in record.rows]
         )
         return [Example(None, None, record.line, record.lines[:count], file=record.file), rest]
+
+    def _error(self, number: int, cause: str) -> ValueError:
+        remedy = "; if this line is a title, remove it" if number == self._first_line else ""
+        return self.file.error(number, cause + remedy)
 
     def _paragraphs(self) -> Iterator[tuple[int, list[str]]]:
         """The first line's number and the lines of each sentence, which a blank line or a new document ends."""
@@ -182,6 +186,8 @@ class ColumnCorpus(Corpus):
         for index, line in enumerate(lines):
             number, bare = start + index, line.lstrip(" \t")
             cells = self._grid.split(line)
+            if number <= self._title_length:
+                continue
             if line == self._header or not "".join(cells).strip() or bare.startswith(DOCUMENT_START):
                 continue
             if bare[0] == "#" and self._is_comment(number, bare, cells, opening=not rows):
@@ -191,7 +197,7 @@ class ColumnCorpus(Corpus):
                 notify(f"{self.file.name}, line {number}: {quote(line)} is taken as one word, as the other lines are")
             if len(cells) != self._grid.width:
                 spaces = len(cells) > self._grid.width and self._grid.separator == " "
-                raise self.file.error(
+                raise self._error(
                     number,
                     f"expected {self._grid.width} columns like the other lines, found {len(cells)} in {quote(line)}; "
                     + ("if a word holds a space, separate the columns with tabs" if spaces else "mend the line"),

@@ -14,6 +14,7 @@ from torchlinear.text.readers.numbers import plain_number
 
 MAX_SEQUENCE_LENGTH = 1_000_000
 MAX_COLUMNS = 100_000
+TITLE_ROWS = 20
 SCHEMA_KEY = "columns"  # Where a model's metadata has the schema of its training data.
 
 Column = int | str
@@ -21,6 +22,7 @@ WORD_NAMES = frozenset({"word", "words", "token", "tokens", "form"})
 LABEL_NAMES = frozenset(
     {"label", "labels", "tag", "tags", "ner", "ner_tag", "ner_tags", "class", "category", "target", "y", "gold"}
 )
+SENTENCE_NAME = re.compile(r"sentence|sent(?:ence)?_?(?:#|id|idx|index|no|nr|num|number)")
 _FORMULA = re.compile(r"[=+\-@].")
 
 
@@ -204,6 +206,19 @@ def unguard_formula(cell: str) -> str:
 def fold_name(name: str) -> str:
     """A column's name without what people vary: case, and spaces against underscores and hyphens."""
     return "_".join(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def is_token_header(cells: Sequence[str]) -> bool:
+    """Whether a row names a column of words, and one of labels or of sentence numbers."""
+    names = set(map(fold_name, cells))
+    # POS in capitals is left out: it is the tag of the possessive.
+    has_labels = names & (LABEL_NAMES - {"y"}) or "pos" in cells or any(name.endswith("_tags") for name in names)
+    return bool(names & WORD_NAMES and (has_labels or any(map(SENTENCE_NAME.fullmatch, names - {"sentence"}))))
+
+
+def notice_title(file: TextFile, start: int) -> None:
+    """Say that the lines above this one are not read."""
+    notify(f"{file.name}: the table starts on line {start}; what is above is taken as a title")
 
 
 def find_column(file: TextFile, column: Column, width: int, names: Sequence[str] = ()) -> int:

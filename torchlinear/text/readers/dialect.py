@@ -9,12 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torchlinear.text.readers.corpus import guard_formula
-from torchlinear.text.readers.grid import split_blanks
+from torchlinear.text.readers.corpus import TITLE_ROWS, guard_formula
+from torchlinear.text.readers.grid import SEPARATOR_HINT, split_blanks
 from torchlinear.text.readers.lines import MAX_LINE_LENGTH, TextFile
 
 _SAMPLE_LINES = 500
-TITLE_ROWS = 20
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 _SINGLE_QUOTED = re.compile(r"'[^']*'[,;\t]")
 
@@ -92,7 +91,7 @@ def guess_dialect(file: TextFile) -> tuple[Dialect, float]:
     The share also tells tables from other files. `csv.Sniffer` and clevercsv give none, and miss more separators.
     """
     head = file.head()[:_SAMPLE_LINES]
-    if head and (hint := re.fullmatch(r'"?sep=([^"\s]|\t)"?', head[0])):
+    if head and (hint := SEPARATOR_HINT.fullmatch(head[0])):
         return Dialect(hint[1]), 1.0
     filled = sum(1 for line in head if line.strip())
     quote_mark = "'" if sum(1 for line in head if _SINGLE_QUOTED.match(line)) > filled / 2 else '"'

@@ -11,8 +11,9 @@ from torchlinear.text.readers.guessing import guess_format
 from torchlinear.text.readers.json_lines import JsonCorpus
 from torchlinear.text.readers.lines import Source, TextFile
 from torchlinear.text.readers.lists import ListsCorpus
-from torchlinear.text.readers.plain import LabelFirstCorpus, LinesCorpus, TextCorpus, WordTagCorpus
+from torchlinear.text.readers.plain import LabelFirstCorpus, LinesCorpus, TextCorpus
 from torchlinear.text.readers.tables import TableCorpus
+from torchlinear.text.readers.word_tags import WordTagCorpus
 
 __all__ = ["FORMATS", "guess_format", "read"]
 

@@ -3,17 +3,18 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 
-from torchlinear.text.readers.corpus import WORD_NAMES, fold_name, guard_formula
+from torchlinear.text.readers.corpus import TITLE_ROWS, WORD_NAMES, fold_name, guard_formula, is_token_header
 from torchlinear.text.readers.lines import HEAD_LINES, TextFile
 
 SPAN_LABEL = re.compile(r"[Oo]$|(?i:[BIESLUMW])[-_]\S|\S+[-_][BIESLU]$")
 CONLLU_WIDTH = 10
 DOCUMENT_START = "-DOCSTART-"
 METADATA = re.compile(r"#+ *(?:[\w.:-]+(?: id)? =(?: |$)|new(?:doc|par)\b|sent_id\b)")
+SEPARATOR_HINT = re.compile(r'"?sep=([^"\s]|\t)"?')  # Excel's first line.
 _WIDE_GAP = re.compile(r"[ \t]{2,}|\t")
 _QUOTED = re.compile(r'"(?:[^"]|"")++"')
 
@@ -27,9 +28,37 @@ def _split_tabs(line: str) -> list[str]:
     return [stripped for cell in line.split("\t") if (stripped := cell.strip(" "))]
 
 
+def title_length(file: TextFile) -> int:
+    """How many lines stand above a table of tokens: Excel's `sep=;`, or a title that a header follows."""
+    lines = list(islice(_uncommented(file.head()), TITLE_ROWS))
+    for index, (number, line) in enumerate(lines):
+        for separator in "\t;,":
+            if is_token_header(names := _split_quoted(line[:1000], separator)):
+                rows = [list(filter(None, _split_quoted(text, separator))) for _, text in lines]
+                has_spans = are_spans(row[-1] for row in rows[index + 1 :] if row)
+                width = sum(map(bool, names))
+                # A row that could be a token is never dropped.
+                is_title = all(
+                    len(row) < width or (has_spans and not SPAN_LABEL.match(row[-1])) for row in rows[:index]
+                )
+                return number - 1 if is_title and any(rows[:index]) else 0
+    return int(bool(lines and SEPARATOR_HINT.fullmatch(file.head()[0])))
+
+
+def _uncommented(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
+    numbered = enumerate(lines, 1)
+    return (pair for pair in numbered if pair[1].strip() and not pair[1].lstrip().startswith(("#", DOCUMENT_START)))
+
+
+def below_title(file: TextFile) -> list[str]:
+    """The first lines, with those of a title made blank, so that the others keep their numbers."""
+    length = title_length(file)
+    return [""] * length + file.head()[length:]
+
+
 def sample_lines(file: TextFile) -> list[tuple[int, str]]:
     """The first lines that surely hold tokens, with their numbers; failing those, the ones that may."""
-    bare = ((number, line, line.strip()) for number, line in enumerate(file.head(), 1))
+    bare = ((number, line, line.strip()) for number, line in enumerate(below_title(file), 1))
     lines = [row for row in bare if row[2] and not row[2].startswith(DOCUMENT_START)]
     sure = [row for row in lines if row[2][0] != "#"] or [row for row in lines if not METADATA.match(row[2])]
     return [(number, line) for number, line, _ in sure[:HEAD_LINES]]
@@ -49,7 +78,7 @@ def names_sentences(cells: Sequence[str]) -> bool:
 
 def count_runs(file: TextFile) -> int:
     """Into how many runs the blank lines, or empty rows, cut the first lines."""
-    return sum(filled for filled, _ in groupby(bool(line.strip().strip(",;")) for line in file.head()))
+    return sum(filled for filled, _ in groupby(bool(line.strip().strip(",;")) for line in below_title(file)))
 
 
 @dataclass(frozen=True)

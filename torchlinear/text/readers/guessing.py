@@ -3,19 +3,27 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import PurePath
 
 from torchlinear.text.errors import notify
-from torchlinear.text.readers.corpus import WORD_NAMES, Request, fold_name
+from torchlinear.text.readers.corpus import SENTENCE_NAME, WORD_NAMES, Request, fold_name
 from torchlinear.text.readers.dialect import guess_dialect
 from torchlinear.text.readers.fields import LIKELY_LABEL_NAMES, SURE_LABEL_NAMES, TEXT_NAMES
-from torchlinear.text.readers.grid import SPAN_LABEL, count_runs, names_sentences, sample_lines, split_blanks
+from torchlinear.text.readers.grid import (
+    SPAN_LABEL,
+    below_title,
+    count_runs,
+    names_sentences,
+    sample_lines,
+    split_blanks,
+    title_length,
+)
 from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.lists import has_lists
 from torchlinear.text.readers.numbers import readings
-from torchlinear.text.readers.plain import FASTTEXT_PREFIX, LINE_LABEL, tag_separator
-from torchlinear.text.readers.roles import SENTENCE_NAME
+from torchlinear.text.readers.plain import FASTTEXT_PREFIX, LINE_LABEL
+from torchlinear.text.readers.word_tags import tag_separator
 
 _SUFFIXES = {
     **dict.fromkeys((".conll", ".iob", ".iob2", ".bio"), "conll"),
@@ -106,7 +114,9 @@ def _numbers_tokens(rows: Sequence[Sequence[str]]) -> bool:
 
 def _refuse_table_of_tokens(file: TextFile) -> None:
     """Ask about a table that may hold a token a row. A classifier would train on it without complaint."""
-    rows = [cells for _, _, cells in guess_dialect(file)[0].sample(file)]
+    title = title_length(file)
+    below = (row for row in guess_dialect(file)[0].sample(file) if row.line > title)
+    rows = [row.cells for row in dropwhile(lambda row: row.filled < 2, below)]  # A title with no header below it.
     columns = list(zip(*(cells for cells in rows if len(cells) == len(rows[0]))))
     if len(rows) < 6 or sum(any(cell.count(" ") > 1 for cell in cells) for cells in rows) > len(rows) / 10:
         return
@@ -194,7 +204,7 @@ def _has_labels_first(lines: Sequence[str]) -> bool:
 
 def _is_table(file: TextFile, lines: Sequence[str], suffix: str) -> bool:
     """Tell rows of examples from columns of tokens, which may have the same separator."""
-    filled = [number for number, line in enumerate(file.head()) if line.strip()]
+    filled = [number for number, line in enumerate(below_title(file)) if line.strip()]
     unbroken = filled[-1] - filled[0] + 1 == len(filled)
     even = _agreement(lines) > 0.9
     dialect, share = guess_dialect(file)

@@ -3,8 +3,8 @@
 from itertools import islice
 
 from torchlinear.text.errors import notify
-from torchlinear.text.readers.corpus import Request, fold_name
-from torchlinear.text.readers.dialect import TITLE_ROWS, Row
+from torchlinear.text.readers.corpus import TITLE_ROWS, Request, fold_name, is_token_header, notice_title
+from torchlinear.text.readers.dialect import Row
 from torchlinear.text.readers.fields import LIKELY_LABEL_NAMES, SURE_LABEL_NAMES, TEXT_NAMES
 from torchlinear.text.readers.lines import TextFile
 from torchlinear.text.readers.numbers import MISSING, readings
@@ -23,8 +23,11 @@ def find_start(file: TextFile, rows: list[Row], width: int, request: Request) ->
     if not has_header:  # With no header below it, only a lone cell can pass for a title.
         first = next((index for index in range(first) if rows[index].filled > 1), first)
     line, _, cells = rows[first]
+    is_alone = request.labelled and all(row.cells == cells for row in rows[first:])
+    if is_alone and not has_header and request.header is None and not any(map(readings, cells)):
+        notify(f"{file.name}, line {line}: its only row is taken as an example; if that is a header, the file is empty")
     if not all(row.names_separator for row in rows[:first]):
-        notify(f"{file.name}: the table starts on line {line}; what is above is taken as a title")
+        notice_title(file, line)
     # A header may differ in width from the rows only by empty cells.
     too_short = len(cells) < width and any(any(row.cells[len(cells) :]) for row in rows)
     if has_header and (too_short or any(cells[width:])):
@@ -40,7 +43,8 @@ def _first_row(rows: list[Row], width: int, request: Request) -> tuple[int, bool
             continue
         below = rows[index + 1 :]
         later = {cell for other in below if other.cells != row.cells for cell in other.cells}
-        is_named = any(fold_name(cell) in known and cell not in later for cell in row.cells)
+        names = [cell for cell in row.cells if cell not in later]
+        is_named = is_token_header(names) or any(fold_name(name) in known for name in names)
         if is_named and (first is None or _stands_out(row, below)):
             return index, True
         if first is None and len(row.cells) >= width:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchlinear.text.errors import notify, quote
+from torchlinear.text.errors import quote
 from torchlinear.text.examples import Example
-from torchlinear.text.readers.corpus import Request, cell_text, check_width, fold_name
-from torchlinear.text.readers.dialect import TITLE_ROWS, Row, guess_dialect
+from torchlinear.text.readers.corpus import TITLE_ROWS, Request, cell_text, check_width, fold_name, notice_title
+from torchlinear.text.readers.dialect import Row, guess_dialect
 from torchlinear.text.readers.grid import are_spans, split_blanks
 from torchlinear.text.readers.json_lines import TAG_KEYS, TOKEN_KEYS, JsonCorpus
 from torchlinear.text.readers.lines import TextFile
@@ -31,7 +31,7 @@ class ListsCorpus(JsonCorpus):
         rows = self._dialect.sample(file)
         self._start, self._header, body = _split_header(rows, request)
         if any(row.line < self._start and not row.names_separator for row in rows):
-            notify(f"{file.name}: the table starts on line {self._start}; what is above is taken as a title")
+            notice_title(file, self._start)
         self._names = self._header or [str(column) for column in range(len(body[0]) if body else 0)]
         if rows:
             check_width(file, rows[0].line, len(self._names))
@@ -101,7 +101,8 @@ def has_lists(file: TextFile, request: Request) -> bool:
     tags = {tag for row in labels for tag in row}
     longest = max(map(len, labels))
     beside = [words for words in lists if sum(len(a) == len(b) for a, b in zip(words, labels)) >= 0.8 * len(labels)]
-    if _are_bracketed(columns[label]) and are_spans(tag.strip("'\"") for tag in tags):
+    are_lists = _are_bracketed(columns[label]) or (longest > 1 and "O" in tags and bool(header))
+    if are_lists and are_spans(tag.strip("'\"") for tag in tags):
         return True  # These are no classes, so words that do not fit them are an error.
     if _are_bracketed(columns[label]) or are_spans(tags):
         return longest > 1 and bool(beside)
@@ -116,11 +117,16 @@ def _split_header(rows: Sequence[Row], request: Request) -> tuple[int, list[str]
         return 1, [], []
     known = {*TOKEN_KEYS, *TAG_KEYS, *map(fold_name, request.like.names if request.like else ())}
     bracketed = [any(map(_LIST.fullmatch, cells)) for _, _, cells in rows[:TITLE_ROWS]]
-    first = max(0, bracketed.index(True) - 1) if any(bracketed) and request.header is not False else 0
+    named = [sum(fold_name(cell) in known and not cell.isdigit() for cell in row.cells) for row in rows[:TITLE_ROWS]]
+    if request.header is False:
+        first = 0
+    elif any(bracketed):
+        first = max(0, bracketed.index(True) - 1)
+    else:
+        first = next((index for index, count in enumerate(named) if count > 1), 0)
     has_header = request.header
     if has_header is None:
-        named = any(fold_name(cell) in known and not cell.isdigit() for cell in rows[first].cells)
-        has_header = not bracketed[first] and (named or any(bracketed))
+        has_header = not bracketed[first] and (named[first] > 0 or any(bracketed))
     table = [cells for _, _, cells in rows[first:] if len(cells) == len(rows[first].cells)]
     return (rows[first].line, table[0], table[1:]) if has_header else (rows[first].line, [], table)
 

@@ -53,57 +53,6 @@ class TextCorpus(Corpus):
         return "".join("\t".join(map(cell_text, cells)) + "\n" for cells in zip(record.input, *columns)) + "\n"
 
 
-class WordTagCorpus(Corpus):
-    """A sentence a line, each token written `word/TAG`, `word_TAG` or `word|TAG`."""
-
-    sequences = True
-    schema = Schema("word/tag", 2, (0,), 1)
-
-    def __init__(self, file: TextFile, request: Request) -> None:
-        self.file = file
-        self._labelled = request.labelled
-        self._separator = tag_separator(file.head()) or "/"
-
-    def records(self) -> Iterator[Example]:
-        for number, line in enumerate(self.file, 1):
-            words, labels = self._split(number, line)
-            gold = labels if self._labelled and words else None
-            yield Example(words or None, gold, number, (line,), (0,), file=self.file.name)
-
-    def annotate(self, record: Example, columns: Sequence[Sequence[Any]], names: Sequence[str]) -> str:
-        rows = zip(*self._split(record.line, record.lines[0]), *columns)
-        return "" if record.input is None else "".join("\t".join(map(cell_text, row)) + "\n" for row in rows) + "\n"
-
-    def _split(self, number: int, line: str) -> tuple[list[str], list[str]]:
-        tokens, words, labels = split_blanks(line.strip()), [], []
-        check_length(self.file, number, len(tokens))
-        for token in tokens:
-            word, label = _split_tag(token, self._separator)
-            if not (word and label):
-                raise self.file.error(number, f"expected word{self._separator}TAG, got {quote(token)}")
-            words.append(word)
-            labels.append(label)
-        return words, labels
-
-
-def tag_separator(lines: Sequence[str]) -> str | None:
-    """The character that joins a tag to nearly every word of these lines, if there is one."""
-    tokens = [token for line in lines[:200] for token in line[:2000].split()]
-    for separator in "/_|":
-        pairs = [pair for token in tokens if all(pair := _split_tag(token, separator))]
-        tags = {tag for _, tag in pairs}
-        if len(pairs) > 0.9 * len(tokens) and len(tags) <= max(20, len(pairs) / 3):
-            return separator
-    return None
-
-
-def _split_tag(token: str, separator: str) -> tuple[str, str]:
-    word, _, tag = token.rpartition(separator)
-    if separator == "_" and len(word) > 2 and word.endswith(("_B", "_I", "_E", "_S")):  # As in Ana_B_PER.
-        return word[:-2], token[len(word) - 1 :]
-    return word, tag
-
-
 class LabelFirstCorpus(Corpus):
     """An example a line: its label, a blank, its text. TREC's questions are like this, and fastText's files."""
 

@@ -1,15 +1,21 @@
 """Which columns of a file of tokens are the word, the further inputs and the label."""
 
-import re
 from collections.abc import Sequence
 from itertools import pairwise
 
 from torchlinear.text.errors import notify, quote
-from torchlinear.text.readers.corpus import LABEL_NAMES, WORD_NAMES, Request, Schema, fold_name, notice_numbered_labels
-from torchlinear.text.readers.grid import SPAN_LABEL, are_spans, count_runs, names_sentences
+from torchlinear.text.readers.corpus import (
+    LABEL_NAMES,
+    SENTENCE_NAME,
+    WORD_NAMES,
+    Request,
+    Schema,
+    fold_name,
+    notice_numbered_labels,
+)
+from torchlinear.text.readers.grid import SPAN_LABEL, are_spans, below_title, count_runs, names_sentences
 from torchlinear.text.readers.sample import Sample
 
-SENTENCE_NAME = re.compile(r"sentence|sent(?:ence)?_?(?:#|id|idx|index|no|nr|num|number)")
 _FORM, _UPOS = 1, 3
 _LONG_SENTENCE = 200
 _REMEDY = "give --word-column and --label-column, counting from 0"
@@ -78,7 +84,7 @@ def _sentence_column(sample: Sample, request: Request) -> int | None:
 
 def _blank_lines_part(sample: Sample, column: int) -> bool:
     """Whether there are blank lines, and the sentence number changes only after one."""
-    rows = [sample.grid.split(line) for line in sample.file.head() if line != sample.header]
+    rows = [sample.grid.split(line) for line in below_title(sample.file) if line != sample.header]
     numbers = [row[column] if len(row) == sample.grid.width and any(row) else None for row in rows]
     has_blank = any(any(row) and not any(below) for row, below in pairwise(rows))
     return has_blank and all(before is None or after in (None, "", before) for before, after in pairwise(numbers))

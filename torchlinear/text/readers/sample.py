@@ -6,15 +6,24 @@ from typing import NamedTuple
 
 from torchlinear.text.errors import notify, quote
 from torchlinear.text.readers.corpus import (
-    LABEL_NAMES,
     WORD_NAMES,
     Column,
     Request,
     check_width,
     find_column,
     fold_name,
+    is_token_header,
+    notice_title,
 )
-from torchlinear.text.readers.grid import CONLLU_WIDTH, SPAN_LABEL, Grid, are_spans, sample_lines
+from torchlinear.text.readers.grid import (
+    CONLLU_WIDTH,
+    SEPARATOR_HINT,
+    SPAN_LABEL,
+    Grid,
+    are_spans,
+    sample_lines,
+    title_length,
+)
 from torchlinear.text.readers.lines import TextFile
 
 CONLLU_NAMES = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -53,6 +62,7 @@ class Sample:
     Attributes:
         grid: how its lines divide into cells.
         line: the number of its first line with cells.
+        title_length: how many lines stand above the table.
         header: the text of its header, which files that were joined repeat; None if it has none.
         rows: the cells of its first tokens, and after them those of `key_columns`.
         names: a name for each of those cells, or none.
@@ -64,6 +74,9 @@ class Sample:
     def __init__(self, file: TextFile, request: Request, *, conllu: bool | None = None) -> None:
         lines = sample_lines(file)
         self.file, self.line = file, lines[0][0] if lines else 1
+        self.title_length = title_length(file)
+        if any(line.strip() and not SEPARATOR_HINT.fullmatch(line) for line in file.head()[: self.title_length]):
+            notice_title(file, self.line)
         self.header: str | None = None
         self.grid = grid = Grid.guess([line for _, line in lines])
         check_width(file, self.line, grid.width)
@@ -142,8 +155,7 @@ def _is_header(cells: list[str], below: list[list[str]], request: Request) -> bo
         return True
     if request.like and request.like.header is False:
         return False
-    # POS in capitals is left out: it is the tag of the possessive.
-    if names & WORD_NAMES and (names & (LABEL_NAMES - {"y"}) or "pos" in cells):
+    if is_token_header(cells):
         return True
     below = [row for row in below if row != cells]
     columns = list(zip(cells, zip(*below)))
