@@ -258,7 +258,7 @@ def messages_backward(
     result: Tensor,
     gradient: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Carry the `gradient` of the messages `result` back to the scores and the transitions."""
+    """Carry the `gradient` of the messages `result` back to the scores and the transitions, but to none of -inf."""
     steps = Steps(scores, transitions, offsets, rows.live_rows(scores, mask), length)
     result = torch.cat([result, lattice.start(1, transitions)])
     gradient = torch.cat([where_live(steps.live, gradient, 0), gradient.new_zeros(1, *gradient.shape[1:])])
@@ -279,6 +279,7 @@ def messages_backward(
             edges, carried = pull(shares, carried, shares * gradient[block].unsqueeze(2))
         by_row[block] = steps.onto_scores(edges)
         moves = moves + where_live(block.flatten() < steps.size, edges.flatten(0, 1), 0).sum(0)
+    stops = stops.masked_fill(transitions[..., -1] == -math.inf, 0)
     return by_row[:-1], torch.cat([moves[..., :-1], stops.unsqueeze(-1)], -1)
 
 

@@ -44,10 +44,11 @@ def test_messages_and_their_gradient_equal_the_reference(order, paired, backward
     found = chain.messages(*inputs)
     # No token leads to the start, so the last column holds no meaning.
     torch.testing.assert_close(*(part[case.mask][..., :-1].flatten(1).log_softmax(1) for part in (found, sent)))
-    gradient = torch.where(sent == -math.inf, 0, torch.randn_like(sent))
+    gradient = torch.randn_like(sent)
     gradient[..., -1] = 0
     expected = reference.messages_backward(*inputs, sent, gradient)
     torch.testing.assert_close(chain.messages_backward(*inputs, found, gradient), expected)
+    assert not expected[1][case.transitions == -math.inf].any()
 
 
 @pytest.fixture

@@ -57,6 +57,9 @@ class SweepLaws(InferenceLaws, FusedLaws):
             self.close([part.cpu().double() for part in pulled], list(expected), dtype)
 
         self.for_all(check, st.booleans())
+        case = random_case(0, [3], 3)
+        case.transitions[1, -1] = -math.inf  # a forbidden stop, which few of the random cases have
+        check(case, torch.float32, True)
 
     @pytest.mark.parametrize("paired", [False, True])
     def test_scaled_products_are_exact_on_both_sides_of_their_limits(self, paired):

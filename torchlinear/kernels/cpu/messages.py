@@ -65,7 +65,7 @@ def send_back(
     _send_back(*chain, _flat(result), _flat(gradient), by_row, by_group, by_first, *_buffers(flat, graph))
     by_edge = np.zeros((*kept.shape, _GROUP))
     by_edge[kept] = by_group
-    stops = by_first if backwards else np.zeros_like(by_first)
+    stops = np.where(backwards & (graph.first != -math.inf), by_first, 0)
     by_table = np.column_stack([_flat(by_edge)[:, : len(transitions) - 1], stops])
     return by_row.reshape(scores.shape), by_table.reshape(transitions.shape).astype(scores.dtype)
 
